@@ -1,0 +1,1 @@
+"""Who owns each address, and what keeps connections alive when that changes."""

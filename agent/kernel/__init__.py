@@ -1,0 +1,1 @@
+"""Writes a NodePlan to the kernel and keeps it there."""

@@ -1,0 +1,1 @@
+"""This node's view of the cluster, turned into a NodePlan. No I/O."""

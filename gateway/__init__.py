@@ -1,0 +1,1 @@
+"""Resources, the API client, the controller, egressctl and the lab."""

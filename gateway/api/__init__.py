@@ -1,0 +1,1 @@
+"""Resource types, selectors and address maths. No I/O."""

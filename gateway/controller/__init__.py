@@ -1,0 +1,1 @@
+"""Pure decisions, and one loop that applies them."""
