@@ -1,0 +1,3 @@
+from agent.relay.main import main
+
+main()
