@@ -8,6 +8,7 @@ import errno
 import fcntl
 import os
 import select
+import socket
 from math import inf
 
 from agent.relay.framing import Body
@@ -18,6 +19,9 @@ _PIPE_BYTES = 512 * 1024
 MOST_PIPES = 32
 _MOVES_PER_TURN = range(8)
 _LINGER_SECONDS = 10.0
+_BATCH_AFTER_BYTES = 8 << 20
+_BATCH_BYTES = 384 * 1024
+_BATCH_SECONDS = 0.004
 
 _UNTIL_CLOSE = Body()
 
@@ -76,12 +80,14 @@ class Flow:
     """One direction of a tunnel, or one HTTP body."""
 
     __slots__ = (
+        "_batch_deadline",
         "_body",
         "_bulk",
         "_ended",
         "_held",
         "_pipe",
         "_pipes",
+        "_streak",
         "_tally",
         "cut",
         "done",
@@ -103,6 +109,8 @@ class Flow:
         self._held = 0
         self._bulk = False
         self._ended = False
+        self._streak = 0  # bytes spliced since the last lull
+        self._batch_deadline = inf
 
     def pump(self) -> bool:
         """Move what can be moved, and return whether it stopped only to be fair. Raises Malformed."""
@@ -121,6 +129,24 @@ class Flow:
             if not (self._bulk and self._splice()):
                 self._copy()
         return True
+
+    def moderate(self) -> float:
+        """Have a long, fast stream wake us for batches, as a NIC would. Returns when to call this again.
+
+        Wake-ups, not bytes, are what splicing costs. A batch that does not fill ends the streak, so a
+        stream is held up for a few milliseconds at most once in _BATCH_AFTER_BYTES.
+        """
+        if self._streak < _BATCH_AFTER_BYTES:
+            return inf
+        source = self.source
+        if self._batch_deadline == inf:
+            source.sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVLOWAT, _BATCH_BYTES)
+            self._batch_deadline = source.loop.now + _BATCH_SECONDS
+        elif source.loop.now >= self._batch_deadline:
+            # This raises an event if anything is waiting.
+            source.sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVLOWAT, 1)
+            self._streak, self._batch_deadline = 0, inf
+        return self._batch_deadline
 
     def release(self) -> None:
         if self._pipe:
@@ -163,6 +189,9 @@ class Flow:
             self._pipes.give_back(pipe)
             return not source.readable
         self._pipe, self._held = pipe, count
+        self._streak += count
+        if self._batch_deadline != inf:
+            self._batch_deadline = source.loop.now + _BATCH_SECONDS
         self._body.skip(count)
         self._tally.bytes += count
         return True
@@ -200,7 +229,7 @@ async def run_tunnel(up: Flow, down: Flow) -> Stream | None:
                 await deliver_then_reset(last)
                 return last.source
             else:
-                await loop.pause(inf)
+                await loop.pause(min(up.moderate(), down.moderate()))
     finally:
         up.release()
         down.release()

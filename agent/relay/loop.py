@@ -19,7 +19,7 @@ from typing import Any
 
 log = logging.getLogger(__name__)
 
-_TICKS_PER_SECOND = 100
+_TICKS_PER_SECOND = 500
 _READ_EVENTS = select.EPOLLIN | select.EPOLLRDHUP | select.EPOLLPRI | select.EPOLLET
 _EVENTS_PER_POLL = 256
 
@@ -138,6 +138,8 @@ class Loop:
 
     def _poll(self) -> None:
         ready, ticks, watched = self._ready, self._ticks, self.watched
+        while ticks and not self._sleepers[ticks[0]]:
+            del self._sleepers[heapq.heappop(ticks)]
         if ready:
             timeout = 0.0
         elif ticks:

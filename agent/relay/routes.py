@@ -40,7 +40,7 @@ class Limits:
     connections_per_client: int = 4096
     handshake_bytes: int = 32 * 1024
     handshake_seconds: float = 10.0
-    first_bytes_seconds: float = 0.24  # timers are up to 10 ms late, and the promise is 250 ms
+    first_bytes_seconds: float = 0.24  # timers are a little late, and the promise is 250 ms
     connect_seconds: float = 10.0  # for the last exit; one that has a fallback gets half
     keep_alive_seconds: float = 120.0  # between plain HTTP requests
     http_idle_seconds: float = 900.0  # within one; tunnels have no idle limit
