@@ -36,7 +36,7 @@ class Pipes:
         self._count = 0
 
     def borrow(self) -> Pipe | None:
-        """None if all are in use; the flow then copies."""
+        """None if all are in use; the flow then does without."""
         if self._spare:
             return self._spare.pop()
         if self._count >= MOST_PIPES:
@@ -124,7 +124,7 @@ class Flow:
                 self.done = True
                 self.cut |= bool(sink.error)
                 return False
-            if not (source.readable or source.unread):
+            if not (sink.writable and (source.readable or source.unread)):
                 return False
             if not (self._bulk and self._splice()):
                 self._copy()
@@ -177,7 +177,7 @@ class Flow:
             return False
         pipe = self._pipes.borrow()
         if pipe is None:
-            return False
+            return self._pass_without_pipe(min(wanted, 2 * READ_SIZE))
         count = 0
         try:
             count = os.splice(source.fd, pipe[1], wanted, flags=os.SPLICE_F_NONBLOCK)
@@ -195,6 +195,13 @@ class Flow:
         self._body.skip(count)
         self._tally.bytes += count
         return True
+
+    def _pass_without_pipe(self, wanted: int) -> bool:
+        """Pipes run out when many sinks are full, which is just when `_copy` would hold a buffer for each."""
+        count = self.source.pass_to(self.sink, wanted)
+        self._body.skip(count)
+        self._tally.bytes += count
+        return count > 0 or not (self.source.readable and self.sink.writable)
 
     def _empty(self, pipe: Pipe) -> bool:
         sink = self.sink

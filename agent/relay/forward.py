@@ -238,7 +238,7 @@ class Forwarder:
         # and would hand it the credentials in our next request.
         if b"keep-alive" not in response.tokens(b"connection") or link.backlog:
             self.close()
-        if not exchange.body.complete:
+        if not keep_alive and (client.unread or client.readable or not exchange.body.complete):
             await session.say_goodbye(linger=True)
         return keep_alive
 

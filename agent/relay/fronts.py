@@ -16,6 +16,7 @@ from agent.relay.session import Session
 from agent.relay.sniff import OPAQUE, Protocol, Sniffed, Sniffer
 
 _SO_ORIGINAL_DST = 80  # also IP6T_SO_ORIGINAL_DST
+_WEB_PORTS = (80, 443)  # where no server speaks first
 
 
 class Front(NamedTuple):
@@ -69,10 +70,24 @@ def _identify_transparent(session: Session) -> None:
 
 
 async def _serve_transparent(session: Session) -> None:
-    original = session.accepted.original_destination
+    original, limits = session.accepted.original_destination, session.services.limits
     assert original
-    protocol, server_name = await _sniff(session)
-    if protocol is Protocol.HTTP:
+    sniffed = await _sniff(session, limits.first_bytes_seconds)
+    may_yet_speak = not session.client.unread and original.port in _WEB_PORTS
+    try:
+        await _relay_sniffed(session, sniffed, original)
+    except Failure as failure:
+        # A throttled client can be late with the name that would have let it through.
+        if not may_yet_speak or failure.reason not in (Reason.HOST_NOT_ALLOWED, Reason.FORBIDDEN):
+            raise
+        sniffed = await _sniff(session, limits.handshake_seconds)
+        if sniffed == OPAQUE:
+            raise
+        await _relay_sniffed(session, sniffed, original)
+
+
+async def _relay_sniffed(session: Session, sniffed: Sniffed, original: Endpoint) -> None:
+    if sniffed.protocol is Protocol.HTTP:
         session.speaks_http = True
         request: Request | None = await session.read_request()
         with closing(Forwarder(session)) as forwarder:
@@ -80,12 +95,12 @@ async def _serve_transparent(session: Session) -> None:
                 request = await forwarder.forward(request, _named_by(request, original), request.target)
         return
     # A name replaces the address altogether, so forging an allowed name leads only to that host.
-    destination = Endpoint(server_name, original.port) if server_name else original
-    session.aim_at(destination, protocol.value)
+    destination = Endpoint(sniffed.server_name, original.port) if sniffed.server_name else original
+    session.aim_at(destination, sniffed.protocol.value)
     await session.carry(await session.open_tunnel(destination))
 
 
-async def _sniff(session: Session) -> Sniffed:
+async def _sniff(session: Session, first_bytes_seconds: float) -> Sniffed:
     """Look at the client's first bytes, and leave them unread."""
     client, loop, limits = session.client, session.services.loop, session.services.limits
     started = loop.now
@@ -106,13 +121,15 @@ async def _sniff(session: Session) -> Sniffed:
         elif data is not None:
             verdict = OPAQUE
         else:
-            patience = limits.handshake_seconds if sniffer.committed else limits.first_bytes_seconds
+            patience = limits.handshake_seconds if sniffer.committed else first_bytes_seconds
+            session.hold_handshake(len(seen))
             try:
                 await loop.pause(started + patience)
             except Expired:
                 if sniffer.committed:
                     raise Failure(Reason.HANDSHAKE_TIMEOUT, "the greeting did not arrive in time") from None
                 verdict = OPAQUE  # the server may be the one to speak first
+    session.hold_handshake(0)
     client.unread = seen
     return verdict
 

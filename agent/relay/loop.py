@@ -148,9 +148,7 @@ class Loop:
             timeout = -1
         # No task runs until all events are noted, so none can land on a reused descriptor.
         for fd, events in self.epoll.poll(timeout, _EVENTS_PER_POLL):
-            source = watched.get(fd)
-            if source is None:
-                continue  # closed here, but a child process holds it until its exec
+            source = watched[fd]
             source.events |= events
             if events != select.EPOLLOUT:
                 source.readable = True

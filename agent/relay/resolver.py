@@ -14,6 +14,7 @@ Lookup = Callable[[str], list[str]]
 
 _FRESH_SECONDS = 30.0
 _RETRY_SECONDS = 1.0
+_STALE_SECONDS = 600.0  # by then an address may be somebody else's, and we would send it the password
 
 
 def system_lookup(name: str) -> list[str]:
@@ -31,11 +32,13 @@ class HostAddresses:
         self.known = [] if self._is_name else [host]
         self._error = ""
         self._looking = False
-        self._looked_up = -inf
+        self._looked_up = self._answered = -inf
         self._waiting: set[Task] = set()
 
     async def get(self, deadline: float) -> list[str]:
         if self._is_name:
+            if self._loop.now - self._answered > _STALE_SECONDS:
+                self.known = []
             self._refresh(_FRESH_SECONDS if self.known and not self._error else _RETRY_SECONDS)
         if self.known:
             return self.known
@@ -75,6 +78,7 @@ class HostAddresses:
 
     def _store(self, addresses: list[str], problem: str) -> None:
         if addresses:
+            self._answered = self._loop.now
             still_valid = [address for address in self.known if address in addresses]
             self.known = list(dict.fromkeys(still_valid[:1] + addresses))
         self._error = "" if addresses else problem or "no addresses"

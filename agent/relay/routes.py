@@ -39,6 +39,7 @@ class Limits:
     connections: int = 65536
     connections_per_client: int = 4096
     handshake_bytes: int = 32 * 1024
+    handshake_bytes_per_client: int = 4 << 20  # in all of its unfinished handshakes
     handshake_seconds: float = 10.0
     first_bytes_seconds: float = 0.24  # timers are a little late, and the promise is 250 ms
     connect_seconds: float = 10.0  # for the last exit; one that has a fallback gets half

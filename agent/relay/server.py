@@ -8,6 +8,7 @@ import socket
 from collections.abc import Iterable
 from math import inf
 
+from agent.relay.admission import Admission
 from agent.relay.audit import AuditLog
 from agent.relay.exits import Exit
 from agent.relay.flow import MOST_PIPES, Pipes
@@ -63,13 +64,13 @@ class Relay:
         loop = self._loop = Loop()
         paths = PathTable(loop, self.metrics, lookup, on_health)
         paths.set_exits(exits)
-        self._services = Services(loop, limits, paths, Pipes(), self.metrics, AuditLog(audit_fd), router)
         descriptors, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
-        self._most_connections = min(limits.connections, (descriptors - _SPARE_DESCRIPTORS) // 2)
+        admission = Admission(limits, min(limits.connections, (descriptors - _SPARE_DESCRIPTORS) // 2))
+        self._services = Services(
+            loop, limits, admission, paths, Pipes(), self.metrics, AuditLog(audit_fd), router
+        )
         self._acceptors: list[Task] = []
         self._sessions: set[Session] = set()
-        self._admitted = 0
-        self._admitted_by_client: dict[str, int] = {}
         self._supervisor = loop.current
         self._stop_at = inf
 
@@ -180,48 +181,24 @@ class Relay:
         client.readable = True
         session = Session(self._services, client, peer)
         self._sessions.add(session)
-        counted_as = None
         try:
             try:
                 front.identify(session)
                 session.find_route()
-                counted_as = self._admit((front.counts_by_pod and session.route.pod) or peer.host)
+                session.admit((front.counts_by_pod and session.route.pod) or peer.host)
                 await front.serve(session)
             except (Failure, Malformed) as error:
-                unadmitted = len(self._sessions) - self._admitted
-                await session.refuse(error, linger=bool(counted_as) or unadmitted <= _MOST_LINGERING_REFUSALS)
+                unadmitted = len(self._sessions) - self._services.admission.connections
+                # Without its traceback, so that the buffers of the failed step are not kept meanwhile.
+                error.__traceback__ = error.__context__ = None
+                await session.refuse(error, linger=unadmitted <= _MOST_LINGERING_REFUSALS or session.admitted)
         except BaseException as error:
-            cut_by_drain = isinstance(error, GeneratorExit)
-            session.record.result = session.record.result or (
-                Reason.SHUTDOWN if cut_by_drain else Reason.LOCAL_ERROR
-            )
+            reason = Reason.SHUTDOWN if isinstance(error, GeneratorExit) else Reason.LOCAL_ERROR
+            session.record.result = session.record.result or reason
             client.reset()
             raise
         finally:
-            client.close()
             self._sessions.remove(session)
-            if counted_as:
-                self._release(counted_as)
-            session.write_record()
+            session.close()
             if self._services.draining:
                 self._loop.wake(self._supervisor)
-
-    def _admit(self, client: str) -> str:
-        count, allowance = (
-            self._admitted_by_client.get(client, 0),
-            self._services.limits.connections_per_client,
-        )
-        if self._admitted >= self._most_connections:
-            raise Failure(
-                Reason.TOO_MANY_CONNECTIONS, f"the relay is at its {self._most_connections} connections"
-            )
-        if count >= allowance:
-            raise Failure(Reason.TOO_MANY_CONNECTIONS, f"this client is at its {allowance} connections")
-        self._admitted += 1
-        self._admitted_by_client[client] = count + 1
-        return client
-
-    def _release(self, client: str) -> None:
-        self._admitted -= 1
-        if count := self._admitted_by_client.pop(client) - 1:
-            self._admitted_by_client[client] = count

@@ -4,6 +4,7 @@ import contextlib
 import time
 from dataclasses import dataclass
 
+from agent.relay.admission import Admission
 from agent.relay.audit import AuditLog, Record, audit_line
 from agent.relay.flow import Flow, Pipes, Tally, run_tunnel
 from agent.relay.hosts import Endpoint
@@ -26,6 +27,7 @@ class Services:
 
     loop: Loop
     limits: Limits
+    admission: Admission
     paths: PathTable
     pipes: Pipes
     metrics: Metrics
@@ -36,6 +38,8 @@ class Services:
 
 class Session:
     __slots__ = (
+        "_counted_as",
+        "_handshake_bytes",
         "accepted",
         "client",
         "down",
@@ -58,6 +62,29 @@ class Session:
         self.served = False
         self.record = Record(peer.host, services.loop.now)
         self.up, self.down = Tally(), Tally()
+        self._counted_as = ""
+        self._handshake_bytes = 0
+
+    @property
+    def admitted(self) -> bool:
+        return bool(self._counted_as)
+
+    def admit(self, client_name: str) -> None:
+        self.services.admission.admit(client_name)
+        self._counted_as = client_name
+
+    def hold_handshake(self, size: int) -> None:
+        """Declare that `size` bytes are being kept while the rest of a handshake is awaited."""
+        if size != self._handshake_bytes:
+            self.services.admission.change_handshake_bytes(self._counted_as, size - self._handshake_bytes)
+            self._handshake_bytes = size
+
+    def close(self) -> None:
+        self.client.close()
+        if self._counted_as:
+            self.hold_handshake(0)
+            self.services.admission.release(self._counted_as)
+        self._write_record()
 
     def find_route(self) -> None:
         """Ask the router. The exits are fixed here, so a later edit does not affect what has begun."""
@@ -94,13 +121,16 @@ class Session:
         limits = self.services.limits
         deadline = self.services.loop.now + limits.handshake_seconds
         try:
-            head = await self.client.read_head(may_start_request, limits.handshake_bytes, deadline)
+            head = await self.client.read_head(
+                may_start_request, limits.handshake_bytes, deadline, self.hold_handshake
+            )
         except Expired:
             raise Failure(Reason.HANDSHAKE_TIMEOUT, "the request did not arrive in time") from None
         except HeadTooLarge as error:
             raise Failure(Reason.HANDSHAKE_TOO_LARGE, str(error)) from None
         if not head:
             raise Failure(Reason.CLIENT_CLOSED, "the client left before it had made a request")
+        self.hold_handshake(0)
         return parse_request(head)
 
     async def open_tunnel(self, destination: Endpoint) -> Stream:
@@ -168,7 +198,7 @@ class Session:
                 host = record.destination.host
                 self.services.metrics.count_traffic(record.policy, record.exit, host, up, down, ended=ended)
 
-    def write_record(self) -> None:
+    def _write_record(self) -> None:
         services, record = self.services, self.record
         record.result = record.result or "ok"
         self.report_traffic(ended=True)
@@ -178,7 +208,7 @@ class Session:
 
     def _start_new_record(self) -> None:
         """A kept-alive connection has moved on to another host, exit or policy."""
-        self.write_record()
+        self._write_record()
         record = self.record
         record.started, record.exit, record.result = self.services.loop.now, "", ""
         self.up, self.down = Tally(), Tally()

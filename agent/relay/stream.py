@@ -73,6 +73,24 @@ class Stream(Watched):
                 self.fail(error)
         return not self.backlog
 
+    def pass_to(self, sink: "Stream", most: int) -> int:
+        """Copy only as much as `sink` takes, leaving the rest in the socket. Both must be plain TCP."""
+        end = self
+        try:
+            data = self.sock.recv(most, socket.MSG_PEEK)
+            end = sink
+            count = sink.sock.send(data, socket.MSG_NOSIGNAL)
+            end = self
+            return len(self.sock.recv(count, socket.MSG_TRUNC))
+        except BlockingIOError:
+            if end is sink:
+                sink.write_blocked()
+            else:
+                self.readable = False
+        except OSError as error:
+            end.fail(error)
+        return 0
+
     def end(self) -> None:
         """Half-close. The backlog must be empty."""
         try:  # noqa: SIM105 - once for each connection, and `suppress` costs as much as the call
@@ -92,7 +110,7 @@ class Stream(Watched):
 
     def close(self) -> None:
         if self.fd >= 0:
-            del self.loop.watched[self.fd]
+            self.unwatch()  # closing is not enough while a forked child shares the socket
             self.fd = -1
             self.sock.close()
 
@@ -102,8 +120,17 @@ class Stream(Watched):
             self.sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, _RESET_ON_CLOSE)
             self.close()
 
-    async def read_head(self, may_start: Callable[[bytes], bool], limit: int, deadline: float) -> bytes:
-        """An HTTP head, or b"" if the stream ends before one does. What follows it stays unread."""
+    async def read_head(
+        self,
+        may_start: Callable[[bytes], bool],
+        limit: int,
+        deadline: float,
+        hold: Callable[[int], None] | None = None,
+    ) -> bytes:
+        """An HTTP head, or b"" if the stream ends before one does. What follows it stays unread.
+
+        `hold` is told the size of an unfinished head, and may raise.
+        """
         buffer = b""
         while True:
             data = self.read()
@@ -124,6 +151,8 @@ class Stream(Watched):
                 return buffer[:length]
             if not may_start(buffer):
                 raise Malformed("not HTTP")
+            if hold:
+                hold(len(buffer))
 
     def _receive(self) -> bytes | None:
         try:
