@@ -1,0 +1,101 @@
+"""What the agent reads from the API server, and the one object that it writes."""
+
+import asyncio
+import base64
+from collections.abc import Collection, Mapping
+
+from agent.plan.build import View
+from agent.plan.model import Link
+from gateway.api import core
+from gateway.api.gateway import EgressAddress, EgressGateway
+from gateway.api.model import API_VERSION, Json
+from gateway.api.network import KEY_SECRET, NETWORK_NAME, EgressNetwork, EgressNode, NodeStatus
+from gateway.api.policy import ClusterEgressPolicy, EgressPolicy, PolicyStatus
+from gateway.kube.cache import Caches, Source, Waker, source_of
+from gateway.kube.client import Client, retrying
+
+# Reports are gathered for this long, which also keeps them out of a new policy's way.
+_REPORT_DELAY = 0.05
+
+
+def _policy_source(kind: type[EgressPolicy]) -> Source[EgressPolicy]:
+    def parse(raw: Json) -> EgressPolicy:
+        # Without the rest of its status, a policy does not change when pods come and go on other nodes.
+        policy = kind.model_validate(raw)
+        ready = policy.status.condition("Ready")
+        verdict = (ready.but(message="", last_transition_time=""),) if ready and policy.settled else ()
+        return policy.but(status=PolicyStatus(conditions=verdict))
+
+    return Source(kind.KIND, parse)
+
+
+def _key(raw: Json) -> bytes:
+    return base64.b64decode(raw["data"]["key"])
+
+
+class Cluster:
+    def __init__(self, client: Client, node: str, namespace: str, changed: Waker) -> None:
+        self._client, self._node = client, node
+        self.caches, self._report_due = Caches(), Waker()
+        add = self.caches.add
+        self.pods = add(Source(core.POD, core.parse_pod, field_selector=f"spec.nodeName={node}"), changed)
+        self._namespaces = add(Source(core.NAMESPACE, core.parse_labels), changed)
+        self._networks = add(source_of(EgressNetwork), changed)
+        self._gateways = add(source_of(EgressGateway), changed)
+        self._records = add(source_of(EgressAddress), changed)
+        self._policies = [add(_policy_source(kind), changed) for kind in (EgressPolicy, ClusterEgressPolicy)]
+        self._secrets = add(Source(core.SECRET, _key, namespace, f"metadata.name={KEY_SECRET}"), changed)
+        self._reports = add(source_of(EgressNode, node), self._report_due)
+        self._report: NodeStatus | None = None
+
+    @property
+    def secret(self) -> bytes | None:
+        return next(iter(self._secrets.items.values()), None)
+
+    def view(self, attachments: Mapping[str, tuple[str, Link]], held: Collection[int] = ()) -> View | None:
+        """None until the controller has said what is inside the cluster."""
+        network = self._networks.items.get(NETWORK_NAME)
+        if network is None or not network.status.conditions:
+            return None
+        return View(
+            node=self._node,
+            network=network,
+            gateways=self._gateways.items,
+            policies=self._policies[0].items | self._policies[1].items,
+            records=self._records.items,
+            namespaces=self._namespaces.items,
+            pods=self.pods.items,
+            attachments=attachments,
+            held=held,
+        )
+
+    def report(self, status: NodeStatus) -> None:
+        if status != self._report:
+            self._report = status
+            self._report_due.set()
+
+    async def keep_reporting(self) -> None:
+        while True:
+            await self._report_due.next()
+            await asyncio.sleep(_REPORT_DELAY)
+            async for attempt in retrying("report to the controller"):
+                with attempt:
+                    await self._write_report()
+
+    async def _write_report(self) -> None:
+        if self._report is None:
+            return
+        kind = EgressNode.KIND
+        if self._node not in self._reports.items:
+            node = await self._client.get(core.NODE.path(name=self._node))
+            owner = {"apiVersion": "v1", "kind": "Node", "name": self._node, "uid": node["metadata"]["uid"]}
+            body = {
+                "apiVersion": API_VERSION,
+                "kind": kind.name,
+                "metadata": {"name": self._node, "ownerReferences": [owner]},
+            }
+            self._reports.wrote(await self._client.write("POST", kind.path(), body))
+        stored = self._reports.items.get(self._node)
+        if stored is None or stored.status != self._report:
+            path = kind.path(name=self._node) + "/status"
+            self._reports.wrote(await self._client.write("PATCH", path, {"status": self._report.to_json()}))

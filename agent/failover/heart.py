@@ -1,0 +1,338 @@
+"""The failover process: heartbeats, announcements and the routes to each owner.
+
+It is small and on its own so that nothing that the agent does can delay a heartbeat.
+"""
+
+import gc
+import os
+import resource
+import socket
+import struct
+from contextlib import suppress
+from ipaddress import ip_address
+from time import monotonic
+from typing import Any
+
+from agent.failover import reports, sealing
+from agent.failover.health import Health
+from agent.failover.ownership import Condition, Duty, Move, Ownership
+from agent.failover.pipe import Pipe
+from agent.failover.reports import Cause, Claim
+from agent.failover.uplinks import Poller, Uplinks
+from agent.kernel import netlink
+from agent.kernel.routes import Hop, Route, Routes
+
+_CLAIMS_PER_BEACON = 150
+_DATAGRAMS_PER_TURN = 512
+_LINK_EVENTS = 1
+_SURVEY_EVERY = 5.0
+# Network control, for switches and queues that look.
+_DSCP_CS6 = 0xC0
+
+
+class Heart:
+    def __init__(self, pipe: Pipe, orders: dict[str, Any]) -> None:
+        self.pipe, self.poller, self.routes = pipe, Poller(), Routes()
+        self.own, self.port = orders["address"], orders["port"]
+        self.machine = Ownership(orders["me"], monotonic())
+        self.sealer = sealing.Sealer(self.own.encode())
+        self.uplinks = Uplinks(self.poller, self.routes, self.on_beacon, self.on_next_hop)
+        self.next_hop = Health()
+        self.next_hop_asked = 0.0
+        # Verdicts on healthCheck.targets, by gateway: failing, distrusted, passed_at.
+        self.checks: dict[str, list[Any]] = {}
+        self.written: dict[int, Route] = {}
+        self.told: dict[str, Any] = {}
+        self.rejected = 0
+        self.next_chores = self.next_survey = 0.0
+
+        self.socket = socket.socket(socket.AF_INET, socket.SOCK_DGRAM | socket.SOCK_NONBLOCK)
+        self.socket.setsockopt(socket.IPPROTO_IP, socket.IP_TOS, _DSCP_CS6)
+        netlink.enlarge_receive_buffer(self.socket, 4 << 20)
+        self.socket.bind((self.own, self.port))
+        self.link_events = netlink.Netlink(netlink.ROUTE, _LINK_EVENTS)
+        self.link_events.setblocking(False)
+        self.poller.watch(self.socket.fileno(), self.on_datagrams)
+        self.poller.watch(self.link_events.fileno(), self.on_link_event)
+        self.poller.watch(0, self.on_orders)
+        self.surveyed: list[bytes] = []
+        self.configure(orders)
+
+    def configure(self, orders: dict[str, Any]) -> None:
+        self.address_of: dict[int, str] = dict(orders["peers"])
+        self.node_at = {address: node for node, address in self.address_of.items()}
+        self.sealer.keys = [bytes.fromhex(key) for key in orders["keys"]]
+        self.sealer.keep_only({address.encode() for address in self.node_at})
+        self.device: int = orders["device"]
+        self.duties: dict[int, dict[str, Any]] = {duty["index"]: duty for duty in orders["duties"]}
+        self.packed = {index: ip_address(duty["address"]).packed for index, duty in self.duties.items()}
+        self.machine.configure(
+            {
+                index: Duty(
+                    tuple(duty["ranking"]),
+                    duty["generation"],
+                    duty["holder"],
+                    duty["epoch"],
+                    duty["move"]
+                    and Move(
+                        duty["move"][0],
+                        duty["move"][1],
+                        Cause.__members__.get(duty["move"][2], Cause.Requested),
+                    ),
+                    duty["interval"],
+                    duty["missed"],
+                )
+                for index, duty in self.duties.items()
+            },
+            set(self.address_of),
+        )
+        self.serving = [
+            index
+            for index, duty in self.duties.items()
+            if self.machine.me in duty["ranking"] or index in self.machine.owned
+        ]
+        if self.surveyed != [self.packed[index] for index in self.serving]:
+            self.survey(monotonic())
+        self.assess()
+
+    def survey(self, now: float) -> None:
+        self.surveyed, self.next_survey = [self.packed[index] for index in self.serving], now + _SURVEY_EVERY
+        self.uplinks.survey(self.surveyed)
+
+    def assess(self) -> None:
+        by_next_hop = [self.next_hop.failing, self.next_hop.distrusted, self.next_hop.passed_at]
+        verdicts = {
+            index: self.checks.get(self.duties[index]["gateway"], by_next_hop) for index in self.serving
+        }
+        self.machine.passed_at = {index: verdict[2] for index, verdict in verdicts.items()}
+        self.conditions = {
+            index: Condition(self.uplinks.has_carrier(self.packed[index]), *verdict[:2])
+            for index, verdict in verdicts.items()
+        }
+        self.machine.set_conditions(self.conditions)
+
+    def on_orders(self) -> None:
+        for order in self.pipe.receive():
+            self.obey(order)
+
+    def obey(self, order: dict[str, Any]) -> None:
+        match order:
+            case {"duties": _}:
+                self.configure(order)
+            case {"checks": checks}:
+                self.checks = checks
+                self.assess()
+            case {"copied": copied}:
+                self.machine.set_copied(map(tuple, copied))
+            case {"rewrite": _}:
+                self.written.clear()
+                self.steer()
+            case {"leave": _}:
+                self.machine.leave()
+
+    def on_datagrams(self) -> None:
+        for _ in range(_DATAGRAMS_PER_TURN):
+            try:
+                datagram, (sender, _) = self.socket.recvfrom(65535)
+            except BlockingIOError:
+                return
+            node = self.node_at.get(sender)
+            payload, challenge, challenged = (
+                self.sealer.open(sender.encode(), datagram) if node else (None, None, False)
+            )
+            if challenge:
+                self.send(sender, challenge)
+            if node and challenged:
+                self.machine.peers.greet(node)
+            elif node and payload:
+                try:
+                    self.machine.hear(node, reports.decode(payload), monotonic())
+                except (ValueError, struct.error):
+                    self.rejected += 1
+            elif not challenge:
+                self.rejected += 1
+
+    def send(self, address: str, datagram: bytes) -> None:
+        try:  # noqa: SIM105 - suppress() would cost more than the rest of a heartbeat
+            self.socket.sendto(datagram, (address, self.port))
+        except OSError:
+            pass
+
+    def on_link_event(self) -> None:
+        relevant = False
+        try:
+            while True:
+                events = netlink.split(self.link_events.recv(1 << 16))
+                relevant |= any(self.uplinks.uses(netlink.number(body[4:8])) for _, _, body in events)
+        except OSError as error:
+            relevant |= not isinstance(error, BlockingIOError)
+        if relevant:
+            self.survey(monotonic())
+            self.assess()
+
+    def on_next_hop(self) -> None:
+        now = monotonic()
+        self.machine.confirm(now)
+        self.next_hop.passed(self.next_hop_asked, now)
+        self.assess()
+
+    def probe_next_hop(self, now: float) -> None:
+        self.next_hop_asked = now
+        self.uplinks.probe_next_hop()
+
+    def on_beacon(self, frame: bytes) -> None:
+        # Short frames are padded, so the length comes first.
+        content = sealing.untagged(self.sealer.keys, b"beacon", frame[2 : 2 + int.from_bytes(frame[:2])])
+        for address, claim in reports.decode_claims(content or b""):
+            self.machine.hear_beacon(address, claim, monotonic())
+
+    def beacons(self, addresses: list[bytes]) -> list[bytes]:
+        here = set(addresses)
+        owned = self.machine.owned.items()
+        claims = [
+            (index, Claim(tenure.epoch, self.machine.me))
+            for index, tenure in owned
+            if self.packed[index] in here
+        ]
+        frames = []
+        for start in range(0, len(claims), _CLAIMS_PER_BEACON):
+            content = reports.encode_claims(claims[start : start + _CLAIMS_PER_BEACON])
+            content += sealing.tag(self.sealer.keys[0], b"beacon", content)
+            frames.append(len(content).to_bytes(2) + content)
+        return frames
+
+    def steer(self) -> None:
+        """Point each slot's table at its address's owner. Until we know one, the kernel's route stays."""
+        wanted = {
+            duty["table"]: Route(
+                ip_family(self.packed[index]),
+                duty["table"],
+                Hop(self.device, self.own, self.address_of[owner]),
+            )
+            for index, duty in self.duties.items()
+            if duty["table"] and (owner := self.machine.owners.get(index)) in self.address_of and owner
+        }
+        if wanted != self.written:
+            # The tunnel may be gone. The agent then makes a new one, and has us write again.
+            with suppress(OSError):
+                self.routes.delete(route for table, route in self.written.items() if table not in wanted)
+                self.routes.replace(
+                    route for table, route in wanted.items() if self.written.get(table) != route
+                )
+                self.written = wanted
+
+    def tell(self) -> None:
+        machine = self.machine
+        state = {
+            "owned": [
+                [index, tenure.epoch, tenure.cause.name, tenure.gap]
+                for index, tenure in machine.owned.items()
+            ],
+            "lingering": list(machine.lingering),
+            "copy_to": list(machine.copy_to.items()),
+            "unrouted": [
+                index
+                for index, duty in self.duties.items()
+                if duty["table"] and duty["table"] not in self.written
+            ],
+            "listening": machine.listening,
+            "silent": sorted(machine.peers.fellows - machine.peers.live) if not machine.listening else [],
+            "failing": sorted(
+                {
+                    self.duties[i]["gateway"]
+                    for i, each in self.conditions.items()
+                    if each.distrusted or not each.link
+                }
+            ),
+            "rejected": self.rejected,
+        }
+        self.pipe.tell(state if state != self.told else None)
+        self.told = state
+
+    def chores(self, now: float) -> None:
+        self.next_chores = now + 1
+        if now >= self.next_survey:
+            self.survey(now)
+            self.assess()
+        if self.machine.peers.fellows:
+            self.uplinks.send_beacons(self.beacons)
+        self.steer()
+        self.tell()
+
+    def turn(self, now: float) -> None:
+        outgoing, probe, reviewed = self.machine.step(now)
+        if probe:
+            self.probe_next_hop(now)
+        if reviewed:
+            self.uplinks.own({self.packed[index] for index in self.machine.owned}, now)
+            self.steer()
+        last, payload = None, b""
+        for node, report in outgoing.items():
+            if report != last:
+                last, payload = report, reports.encode(report)
+            address = self.address_of[node]
+            self.send(address, self.sealer.seal(address.encode(), payload))
+        if reviewed:
+            self.tell()
+        if now >= self.uplinks.next_announcement:
+            self.uplinks.announce(now)
+        if self.serving and now >= self.next_hop.next_probe:
+            self.next_hop.start_probe(now)
+            self.probe_next_hop(now)
+            if self.next_hop.failing:
+                self.assess()
+        if now >= self.next_chores:
+            self.chores(now)
+
+    def run(self) -> None:
+        datagrams = self.on_datagrams
+        while True:
+            deadline = min(self.machine.deadline, self.uplinks.next_announcement, self.next_chores)
+            if self.serving:
+                deadline = min(deadline, self.next_hop.next_probe)
+            ready = self.poller.wait(max(deadline - monotonic(), 0))
+            # Heartbeats first: after a pause, we must learn what we have lost before we answer for it.
+            if datagrams in ready:
+                datagrams()
+                ready.remove(datagrams)
+                if ready:
+                    self.turn(monotonic())
+            for handler in ready:
+                handler()
+            self.turn(monotonic())
+
+
+def ip_family(packed: bytes) -> int:
+    return 4 if len(packed) == 4 else 6
+
+
+def _hurry() -> None:
+    """Take the best scheduling that we are allowed. Both need the capability SYS_NICE."""
+    with suppress(PermissionError):
+        os.nice(-20 - os.nice(0))
+    with suppress(PermissionError):
+        os.sched_setscheduler(0, os.SCHED_FIFO, os.sched_param(10))
+
+
+def main() -> None:
+    pipe = Pipe()
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    while not (orders := pipe.receive()):
+        pass
+    try:
+        heart = Heart(pipe, orders[0])
+    except OSError as error:
+        pipe.tell(
+            {"error": f"cannot send heartbeats from {orders[0]['address']}:{orders[0]['port']}: {error}"}
+        )
+        return
+    for order in orders[1:]:
+        heart.obey(order)
+    gc.freeze()
+    _hurry()
+    heart.run()
+
+
+if __name__ == "__main__":
+    main()

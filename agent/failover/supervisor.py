@@ -1,0 +1,243 @@
+"""The agent's side of failover: gives its two child processes their orders, and gathers what they say."""
+
+import asyncio
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from hashlib import blake2s
+from time import monotonic
+from typing import Any
+
+import structlog
+
+from agent import metrics
+from agent.failover.child import Child
+from agent.failover.health import Health
+from agent.failover.probes import keep_checking
+from agent.plan.build import View
+from agent.plan.model import NodePlan
+from gateway.api.gateway import EgressAddress, Failover, by_index
+from gateway.api.network import Owned
+
+log = structlog.get_logger()
+# After the Secret changes, the old key signs until every agent has the new one, and is accepted for longer.
+_SIGN_WITH_OLD, _ACCEPT_OLD = 10.0, 60.0
+_HANDOVER_LIMIT = 8.0
+# Time for the other nodes to turn to the new owner, and for the last flows to be copied to it.
+_AFTER_HANDOVER = 0.15
+_NOT_MOVES = ("Assigned", "Restarted")
+
+
+class Supervisor:
+    def __init__(self, on_change: Callable[[], None]) -> None:
+        self._on_change = on_change
+        self._heart = Child("agent.failover.heart", self._heard_heart)
+        self._replicator = Child("agent.failover.replicator", self._heard_replicator)
+        self._checks: dict[str, tuple[tuple[str, ...], Health, asyncio.Task[None]]] = {}
+        self._keys: list[str] = []
+        self._key_changed = float("-inf")
+        self._plan: NodePlan | None = None
+        self._records: dict[int, EgressAddress] = {}
+        self._common: dict[str, Any] = {}
+        self._epochs: dict[int, int] = {}
+        self._copied: list[list[int]] = []
+
+    @property
+    def held(self) -> set[int]:
+        return {*self._epochs, *self._heart.state.get("lingering", ())}
+
+    @property
+    def unrouted(self) -> set[int]:
+        """Addresses that local pods use, and whose owner we have not heard."""
+        return set(self._heart.state.get("unrouted", self._records))
+
+    @property
+    def failing(self) -> tuple[str, ...]:
+        return tuple(self._heart.state.get("failing", ()))
+
+    @property
+    def error(self) -> str:
+        return self._heart.error or self._replicator.error
+
+    @property
+    def listening(self) -> bool:
+        return bool(self._heart.state.get("listening", True))
+
+    def _names(self) -> dict[int, str]:
+        return {peer.index: peer.name for peer in self._plan.peers} if self._plan else {}
+
+    @property
+    def silent(self) -> tuple[str, ...]:
+        names = self._names()
+        return tuple(names[node] for node in self._heart.state.get("silent", ()) if node in names)
+
+    @property
+    def owned(self) -> tuple[Owned, ...]:
+        names, first_choice = (
+            self._names(),
+            {index: nodes[0] for index, nodes in self._heart.state.get("copy_to", ())},
+        )
+        standbys = {
+            index: names.get(node, "") for index, node in self._copied if first_choice.get(index) == node
+        }
+        return tuple(
+            Owned(
+                address=str(self._records[index].address),
+                epoch=epoch,
+                cause=cause,
+                standby=standbys.get(index, ""),
+            )
+            for index, epoch, cause, _ in sorted(self._heart.state.get("owned", ()))
+            if index in self._records
+        )
+
+    def _key_ring(self, secret: bytes) -> list[str]:
+        key, now = blake2s(secret).hexdigest(), monotonic()
+        if self._keys[-1:] != [key]:
+            self._keys, self._key_changed = [*self._keys[-1:], key], now
+        age = now - self._key_changed
+        return self._keys if age < _SIGN_WITH_OLD else self._keys[::-1] if age < _ACCEPT_OLD else [key]
+
+    def configure(
+        self, view: View, plan: NodePlan, tables: Mapping[int, int], device: int, secret: bytes
+    ) -> None:
+        """`tables` has the routing table of each address index that local pods use."""
+        self._plan = plan
+        if plan.node is None:
+            self.stop()
+            return
+        index_of = {peer.name: peer.index for peer in plan.peers}
+        self._records = {
+            index: record
+            for index, record in sorted(by_index(view.records.values()).items())
+            if record.spec.nodes and (index in tables or index in plan.served_by_index)
+        }
+        duties = []
+        for index, record in self._records.items():
+            spec, gateway = record.spec, view.gateways.get(record.spec.gateway)
+            timing = gateway.spec.failover if gateway else Failover()
+            duties.append(
+                {
+                    "index": index,
+                    "address": str(record.address),
+                    "gateway": spec.gateway,
+                    "table": tables.get(index, 0),
+                    "ranking": [index_of[name] for name in spec.nodes if name in index_of],
+                    "generation": record.metadata.generation,
+                    "holder": index_of.get(record.status.node, 0),
+                    "epoch": record.status.epoch,
+                    "move": spec.move
+                    and [index_of.get(spec.move.node, 0), spec.move.epoch, spec.move.reason],
+                    "interval": timing.heartbeat_interval_ms / 1000,
+                    "missed": timing.missed_heartbeats,
+                }
+            )
+        self._common = {
+            "me": plan.node.index,
+            "address": plan.node.address,
+            "port": plan.network.heartbeat_port,
+            "keys": self._key_ring(secret),
+            "peers": [[peer.index, peer.address] for peer in plan.peers],
+        }
+        self._heart.configure(self._common | {"device": device, "duties": duties})
+        self._order_replicator()
+        serving = {self._records[grant.index].spec.gateway for grant in plan.served} & view.gateways.keys()
+        self._check({name: view.gateways[name].spec.health_check.targets for name in serving})
+
+    def rewrite_routes(self) -> None:
+        self._heart.order("rewrite", {"rewrite": True}, again=True)
+
+    def _order_replicator(self) -> None:
+        plan, state = self._plan, self._heart.state
+        if plan is None:
+            return
+        shared = [
+            grant
+            for grant in plan.served
+            if self._records[grant.index].spec.nodes != (plan.node and plan.node.name,)
+        ]
+        if not shared:
+            self._replicator.stop()
+            self._heard_replicator()
+            return
+        self._replicator.configure(
+            self._common
+            | {
+                "transit": [str(plan.network.transit.network(family)) for family in (4, 6)],
+                "addresses": [[grant.index, str(grant.address)] for grant in shared],
+                "owned": sorted(self._epochs),
+                "lingering": state.get("lingering", []),
+                "copy_to": state.get("copy_to", []),
+            }
+        )
+
+    def _check(self, wanted: Mapping[str, tuple[str, ...]]) -> None:
+        for name, (targets, _, task) in list(self._checks.items()):
+            if wanted.get(name) != targets:
+                task.cancel()
+                del self._checks[name]
+        for name, targets in wanted.items():
+            if targets and name not in self._checks:
+                # Until a probe has passed, this node is no reason to move anything.
+                health = Health(passed_at=0.0)
+                self._checks[name] = (
+                    targets,
+                    health,
+                    asyncio.create_task(keep_checking(targets, health, self._order_checks)),
+                )
+        self._order_checks()
+
+    def _order_checks(self) -> None:
+        verdicts = {
+            name: [health.failing, health.distrusted, health.passed_at]
+            for name, (_, health, _) in self._checks.items()
+        }
+        self._heart.order("checks", {"checks": verdicts})
+
+    def _heard_heart(self) -> None:
+        state = self._heart.state
+        before, self._epochs = self._epochs, {index: epoch for index, epoch, _, _ in state.get("owned", ())}
+        for index, epoch, cause, gap in state.get("owned", ()):
+            if index not in before and index in self._records:
+                log.info(
+                    "serving address", address=self._records[index].spec.address, cause=cause, epoch=epoch
+                )
+                if cause not in _NOT_MOVES:
+                    metrics.MOVES.labels(cause).inc()
+                    metrics.MOVE_SECONDS.labels(cause).observe(gap)
+        for index in (before.keys() - self._epochs.keys()) & self._records.keys():
+            log.info("no longer serving address", address=self._records[index].spec.address)
+        metrics.OWNED.set(len(self._epochs))
+        metrics.REJECTED.follow(state.get("rejected", 0))
+        self._order_replicator()
+        self._on_change()
+
+    def _heard_replicator(self) -> None:
+        state = self._replicator.state
+        metrics.LAG.set(state.get("lag", 0))
+        metrics.COPY_FAILURES.follow(state.get("failed", 0))
+        for why, count in state.get("resyncs", {}).items():
+            metrics.RESYNCS.follow(count, why)
+        if state.get("copied", []) != self._copied or self._replicator.error:
+            self._copied = state.get("copied", [])
+            self._heart.order("copied", {"copied": self._copied})
+            self._on_change()
+
+    async def hand_over(self) -> None:
+        """Give away every address that another node can take."""
+
+        def can_hand_over() -> bool:
+            return any(index in self._epochs for index, _ in self._heart.state.get("copy_to", ()))
+
+        self._heart.order("leave", {"leave": True})
+        if can_hand_over():
+            with suppress(TimeoutError):
+                async with asyncio.timeout(_HANDOVER_LIMIT):
+                    while can_hand_over():
+                        await asyncio.sleep(0.01)
+            await asyncio.sleep(_AFTER_HANDOVER)
+
+    def stop(self) -> None:
+        self._plan, self._epochs = None, {}
+        self._check({})
+        self._heart.stop()
+        self._replicator.stop()

@@ -1,0 +1,87 @@
+"""The node's firewall as a whole: the chosen flavour, and what the other needs beside it."""
+
+from typing import TYPE_CHECKING
+
+import structlog
+
+from agent.kernel import iptables_rules, nftables_rules
+from agent.kernel.detect import LEGACY, loaded_tables
+from agent.kernel.forward_accept import ensure_accept
+from agent.kernel.netlink import KernelError
+from agent.kernel.nftables import Nftables, transaction
+from agent.plan.model import NodePlan
+from gateway.api.addresses import FAMILIES
+
+if TYPE_CHECKING:
+    from agent.kernel.iptables import Iptables
+
+log = structlog.get_logger()
+
+
+def _rulesets(
+    flavour: str, plan: NodePlan, mtu: int
+) -> tuple[nftables_rules.Ruleset, iptables_rules.Ruleset]:
+    if flavour == LEGACY:
+        return nftables_rules.last_guard(plan), iptables_rules.render(plan, mtu)
+    filtered = [family for family, table in loaded_tables() if table == "filter"]
+    return nftables_rules.render(plan, mtu), iptables_rules.accept_only(plan, filtered)
+
+
+def describe_firewall(flavour: str, plan: NodePlan, mtu: int) -> str:
+    modern, legacy = _rulesets(flavour, plan, mtu)
+    return transaction(nftables_rules.Ruleset(), modern) + str(legacy)
+
+
+class Firewall:
+    def __init__(self, flavour: str) -> None:
+        self.flavour = flavour
+        self.legacy: Iptables | None = None
+        self._nftables: Nftables | None = None
+        self._accept: dict[int, tuple[str, ...]] = {}
+        self._accept_checked = 0
+        try:
+            self._nftables = Nftables()
+        except KernelError as error:
+            if flavour != LEGACY:
+                raise
+            log.warning("running without the guard after NAT", error=str(error))
+
+    def _legacy(self) -> "Iptables | None":
+        if self.legacy is None and (self.flavour == LEGACY or loaded_tables()):
+            from agent.kernel.iptables import Iptables
+
+            self.legacy = Iptables()
+        return self.legacy
+
+    def apply(self, plan: NodePlan, mtu: int) -> None:
+        modern, legacy = _rulesets(self.flavour, plan, mtu)
+        accept = {family: iptables_rules.accept_rules(plan, family) for family in FAMILIES}
+        if self._nftables and accept != self._accept:
+            ensure_accept(
+                {family: rules for family, rules in accept.items() if rules != self._accept.get(family)}
+            )
+            self._accept = accept
+        # After a change of flavour, the new rules are in place before the old ones go.
+        if self._nftables and self.flavour != LEGACY:
+            self._nftables.apply(modern)
+        if iptables := self._legacy():
+            iptables.apply(legacy)
+        if self._nftables and self.flavour == LEGACY:
+            self._nftables.apply(modern)
+
+    def disturbed(self) -> bool:
+        """Whether apply has to run again."""
+        disturbed = self.legacy is not None and self.legacy.disturbed()
+        if self._nftables:
+            disturbed |= self._nftables.disturbed()
+            if self._nftables.foreign_changes != self._accept_checked:
+                self._accept_checked = self._nftables.foreign_changes
+                disturbed |= ensure_accept({family: rules for family, rules in self._accept.items() if rules})
+        return disturbed
+
+    def remove_all(self) -> None:
+        if iptables := self._legacy():
+            iptables.apply(iptables_rules.Ruleset())
+        if self._nftables:
+            self._nftables.remove_all()
+            ensure_accept(dict.fromkeys(FAMILIES, ()))

@@ -1,0 +1,203 @@
+"""Keeps the iptables-legacy tables equal to a Ruleset. Importing this loads the legacy kernel modules."""
+
+import ctypes
+import fcntl
+import os
+import shlex
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import lru_cache
+from typing import Any
+
+import iptc
+
+from agent.kernel.detect import loaded_tables
+from agent.kernel.ipsets import IpSets
+from agent.kernel.iptables_rules import CHAIN_PREFIX, Ruleset, Table
+from agent.kernel.netlink import KernelError
+
+_BASIC_MATCHES = {"-s": "src", "-d": "dst", "-i": "in_interface", "-o": "out_interface", "-p": "protocol"}
+_LOCK_SECONDS = 5
+Place = tuple[int, str]
+
+
+@contextmanager
+def _xtables_lock() -> Iterator[None]:
+    """python-iptables ignores the lock, and would write back a table that another program has changed."""
+    with open(os.environ.get("XTABLES_LOCKFILE", "/run/xtables.lock"), "a") as lock:
+        deadline = time.monotonic() + _LOCK_SECONDS
+        while True:
+            try:
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                break
+            except BlockingIOError:
+                if time.monotonic() > deadline:
+                    raise KernelError(
+                        f"another program has held the xtables lock for {_LOCK_SECONDS} s"
+                    ) from None
+                time.sleep(0.002)
+        yield
+
+
+@contextmanager
+def _opened(place: Place) -> Iterator[Any]:
+    try:
+        table = (iptc.Table if place[0] == 4 else iptc.Table6)(place[1], False)
+        table.refresh()
+        try:
+            yield table
+        finally:
+            table.close()
+    except (iptc.IPTCError, iptc.XTablesError) as error:
+        raise KernelError(
+            f"iptables-legacy refused a change to the IPv{place[0]} {place[1]} table: {error}"
+        ) from error
+
+
+@lru_cache(maxsize=16384)
+def _compile(family: int, table: Any, text: str) -> Any:
+    """A rule in the kernel's format. Cached, since python-iptables takes a millisecond over one."""
+
+    class Rule(iptc.Rule if family == 4 else iptc.Rule6):  # type: ignore[misc]
+        # Otherwise every table is loaded in search of a jump's chain.
+        tables = (table,)
+
+    rule, module, negation = Rule(), None, ""
+    words = shlex.split(text)[::-1]
+    while words:
+        option, values = words.pop(), []
+        if option == "!":
+            negation = "!"
+            continue
+        while words and not words[-1].startswith(("-", "!")):
+            values.append(words.pop())
+        if option in _BASIC_MATCHES:
+            setattr(rule, _BASIC_MATCHES[option], negation + values[0])
+        elif option == "-m":
+            module = rule.create_match(values[0])
+        elif option in ("-j", "-g"):
+            module = rule.create_target(values[0], goto=option == "-g")
+        else:
+            assert module is not None
+            module.set_parameter(option[2:], [*negation, *values])
+        negation = ""
+    rule.final_check()
+    return rule.rule
+
+
+def _entries(table: Any, chain: str) -> Iterator[Any]:
+    entry = table.first_rule(chain)
+    while entry:
+        yield entry
+        entry = table.next_rule(entry)
+
+
+def _target(table: Any, entry: Any) -> str:
+    return str(table.get_target(entry).decode())
+
+
+def _our_chains(table: Any) -> list[str]:
+    return [chain.name for chain in table.chains if chain.name.startswith(CHAIN_PREFIX)]
+
+
+def _misplaced_hooks(table: Any, wanted: Table) -> list[str]:
+    misplaced = []
+    for hook in ("PREROUTING", "INPUT", "FORWARD", "OUTPUT", "POSTROUTING"):
+        targets = [_target(table, entry) for entry in _entries(table, hook)] if table.is_chain(hook) else []
+        first, last = wanted.first.get(hook), wanted.last.get(hook)
+        ours = [target for target in targets if target.startswith(CHAIN_PREFIX)]
+        # What follows our accept in filter does no harm, and Calico too wants to be last there.
+        last_holds = not last or table.name == "filter" or targets[-1:] == [last]
+        if (
+            ours != [name for name in (first, last) if name]
+            or (first and targets[0] != first)
+            or not last_holds
+        ):
+            misplaced.append(hook)
+    return misplaced
+
+
+def _is_intact(table: Any, wanted: Table) -> bool:
+    return not _misplaced_hooks(table, wanted) and all(
+        table.is_chain(chain) and sum(1 for _ in _entries(table, chain)) == len(rules)
+        for chain, rules in wanted.chains.items()
+    )
+
+
+def _rehook(table: Any, family: int, hook: str, wanted: Table) -> None:
+    while jump := next(
+        (each for each in _entries(table, hook) if _target(table, each).startswith(CHAIN_PREFIX)), None
+    ):
+        rule = _compile(family, table, f"-j {_target(table, jump)}")
+        table.delete_entry(hook, rule, (ctypes.c_ubyte * len(rule))(*[0xFF] * len(rule)))
+    if hook in wanted.first:
+        table.insert_entry(hook, _compile(family, table, f"-j {wanted.first[hook]}"), 0)
+    if hook in wanted.last:
+        table.append_entry(hook, _compile(family, table, f"-j {wanted.last[hook]}"))
+
+
+def _write(place: Place, old: Table, new: Table) -> None:
+    with _opened(place) as table:
+        present = _our_chains(table)
+        for chain in new.chains.keys() - present:
+            table.create_chain(chain)
+        for chain, rules in new.chains.items():
+            if chain not in present or old.chains.get(chain) != rules:
+                table.flush_entries(chain)
+                for rule in rules:
+                    table.append_entry(chain, _compile(place[0], table, rule))
+        for hook in _misplaced_hooks(table, new):
+            _rehook(table, place[0], hook, new)
+        unwanted = [chain for chain in present if chain not in new.chains]
+        for chain in unwanted:
+            table.flush_entries(chain)
+        for chain in unwanted:
+            table.delete_chain(chain)
+        table.commit()
+
+
+class Iptables:
+    def __init__(self) -> None:
+        self._sets = IpSets()
+        self._written: Ruleset | None = None
+
+    def apply(self, ruleset: Ruleset) -> None:
+        written, self._written = self._written, None
+        if written is None or written.sets != ruleset.sets:
+            self._sets.fill(ruleset.sets)
+            # A compiled rule holds its set's index, which a set of the same name may not have any more.
+            _compile.cache_clear()
+        leftovers = loaded_tables() if written is None else written.tables.keys()
+        with _xtables_lock():
+            for place in dict.fromkeys([*ruleset.tables, *leftovers]):
+                old, new = written and written.tables.get(place), ruleset.tables.get(place, Table())
+                if old != new:
+                    _write(place, old or Table(), new)
+        self._sets.destroy(
+            (self._sets.sizes() if written is None else written.sets).keys() - ruleset.sets.keys()
+        )
+        self._written = ruleset
+
+    def disturbed(self) -> bool:
+        """Legacy iptables sends no events, so this has to be polled."""
+        if self._written is not None and not self._is_intact(self._written):
+            self._written = None
+        return self._written is None
+
+    def _is_intact(self, ruleset: Ruleset) -> bool:
+        with _xtables_lock():
+            for place, wanted in ruleset.tables.items():
+                with _opened(place) as table:
+                    if not _is_intact(table, wanted):
+                        return False
+        return not self._sets.incomplete(ruleset.sets)
+
+    def unsteerable_packets(self) -> int:
+        """Packets to Services with outside endpoints, which this firewall has to refuse."""
+        total = 0
+        for place in self._written.tables if self._written else ():
+            if place[1] == "mangle":
+                with _xtables_lock(), _opened(place) as table:
+                    total += sum(entry.counters.pcnt for entry in _entries(table, "EGW-UNSTEERABLE"))
+        return total

@@ -1,0 +1,177 @@
+"""Routes, and what the routing table can tell. The tunnel's encapsulation is spelt out here and in tunnel.py."""
+
+import errno
+import os
+import socket
+import struct
+from collections.abc import Iterable
+from contextlib import suppress
+from ipaddress import ip_address
+from typing import NamedTuple
+
+from agent.kernel import netlink
+from agent.kernel.netlink import Netlink, attribute, attributes, nested, number, u32
+
+# Tags our routes and rules.
+PROTOCOL = 147
+NEW_ROUTE, DELETE_ROUTE, _GET_ROUTE = 24, 25, 26
+_GET_LINK, _GET_ADDRESS, _GET_NEIGHBOUR = 18, 22, 30
+_DESTINATION, _DEVICE, _NEXT_HOP, _METRIC, _TABLE, _ENCAP_TYPE, _ENCAP = 1, 4, 5, 6, 15, 21, 22
+_ENCAP_IP, _TUNNEL_ID, _TUNNEL_DESTINATION, _TUNNEL_SOURCE = 2, 1, 2, 3
+_UNICAST, _UNREACHABLE = 1, 7
+_MAIN_TABLE = 254
+_RTMSG = struct.Struct("=BBBBBBBBI")
+_NDMSG = struct.Struct("=BxxxiHBB")
+_IFINFO = struct.Struct("=BxHiII")
+# IPv6 would turn a metric of 0 into this anyway.
+_TUNNEL_METRIC = 1024
+
+
+class Hop(NamedTuple):
+    """Through the tunnel to a node."""
+
+    device: int
+    local: str
+    remote: str
+
+
+class Route(NamedTuple):
+    family: int
+    table: int
+    # None makes the route unreachable.
+    hop: Hop | None
+    prefix: str = ""
+    metric: int = _TUNNEL_METRIC
+
+    def body(self, deleting: bool = False) -> bytes:
+        address, _, length = self.prefix.partition("/")
+        kind = 0 if deleting else _UNICAST if self.hop else _UNREACHABLE
+        parts = [
+            _RTMSG.pack(netlink.FAMILY[self.family], int(length or 0), 0, 0, 0, PROTOCOL, 0, kind, 0),
+            attribute(_TABLE, u32(self.table)),
+            attribute(_METRIC, u32(self.metric)),
+        ]
+        if address:
+            parts.append(attribute(_DESTINATION, ip_address(address).packed))
+        if self.hop and not deleting:
+            parts += [
+                attribute(_DEVICE, u32(self.hop.device)),
+                attribute(_ENCAP_TYPE, struct.pack("=H", _ENCAP_IP)),
+                nested(
+                    _ENCAP,
+                    attribute(_TUNNEL_ID, (1).to_bytes(8)),
+                    attribute(_TUNNEL_DESTINATION, socket.inet_aton(self.hop.remote)),
+                    attribute(_TUNNEL_SOURCE, socket.inet_aton(self.hop.local)),
+                ),
+            ]
+        return b"".join(parts)
+
+
+def table_and_protocol(body: bytes) -> tuple[int, int]:
+    return number(attributes(body, _RTMSG.size).get(_TABLE, u32(0))), body[5]
+
+
+def _parse(family: int, body: bytes) -> Route:
+    found, hop = attributes(body, _RTMSG.size), None
+    if _ENCAP in found:
+        ends = attributes(found[_ENCAP])
+        hop = Hop(
+            number(found[_DEVICE]),
+            *(socket.inet_ntoa(ends[end]) for end in (_TUNNEL_SOURCE, _TUNNEL_DESTINATION)),
+        )
+    prefix = f"{ip_address(found[_DESTINATION])}/{body[1]}" if _DESTINATION in found else ""
+    return Route(family, number(found[_TABLE]), hop, prefix, number(found.get(_METRIC, u32(0))))
+
+
+class Device(NamedTuple):
+    name: str
+    mac: bytes
+    mtu: int
+    is_bridge: bool
+    has_carrier: bool
+
+
+class Routes:
+    def __init__(self) -> None:
+        self._socket = Netlink(netlink.ROUTE)
+
+    def ours(self) -> set[Route]:
+        return {
+            _parse(family, body)
+            for family, code in netlink.FAMILY.items()
+            for body in self._socket.ask(
+                _GET_ROUTE, netlink.DUMP, _RTMSG.pack(code, 0, 0, 0, 0, PROTOCOL, 0, 0, 0)
+            )
+            # A kernel without IPv6 answers with the other families.
+            if body[0] == code
+        }
+
+    def replace(self, routes: Iterable[Route]) -> None:
+        requests = [(NEW_ROUTE, netlink.CREATE | netlink.REPLACE, route.body()) for route in routes]
+        for code in self._socket.tell(requests).values():
+            raise OSError(code, f"cannot write a route: {os.strerror(code)}")
+
+    def delete(self, routes: Iterable[Route]) -> None:
+        for code in self._socket.tell(
+            [(DELETE_ROUTE, 0, route.body(deleting=True)) for route in routes]
+        ).values():
+            if code not in (errno.ESRCH, errno.ENOENT):
+                raise OSError(code, f"cannot delete a route: {os.strerror(code)}")
+
+    def towards(self, address: str) -> tuple[int, bool] | None:
+        """The device that leads to an address, and whether the address is on its link."""
+        target = ip_address(address)
+        header = _RTMSG.pack(netlink.FAMILY[target.version], target.max_prefixlen, 0, 0, 0, 0, 0, 0, 0)
+        with suppress(OSError):
+            (body,) = self._socket.ask(_GET_ROUTE, 0, header + attribute(_DESTINATION, target.packed))
+            found = attributes(body, _RTMSG.size)
+            if body[7] == _UNICAST:
+                return number(found[_DEVICE]), _NEXT_HOP not in found
+        return None
+
+    def next_hop(self) -> tuple[int, bytes] | None:
+        """The device and the router of the IPv4 default route."""
+        header = _RTMSG.pack(socket.AF_INET, 0, 0, 0, _MAIN_TABLE, 0, 0, _UNICAST, 0)
+        for body in self._socket.ask(_GET_ROUTE, netlink.DUMP, header):
+            if body[1] == 0 and _NEXT_HOP in (found := attributes(body, _RTMSG.size)):
+                return number(found[_DEVICE]), found[_NEXT_HOP]
+        return None
+
+    def device(self, index: int) -> Device | None:
+        try:
+            (body,) = self._socket.ask(_GET_LINK, 0, _IFINFO.pack(0, 0, index, 0, 0))
+        except OSError:
+            return None
+        mac, name, mtu, link_info, kind, lower_up = 1, 3, 4, 18, 1, 0x10000
+        found = attributes(body, _IFINFO.size)
+        return Device(
+            name=found[name].rstrip(b"\0").decode(),
+            mac=found.get(mac, b""),
+            mtu=number(found[mtu]),
+            is_bridge=attributes(found.get(link_info, b"")).get(kind) == b"bridge\0",
+            has_carrier=bool(_IFINFO.unpack_from(body)[3] & lower_up),
+        )
+
+    def own_addresses(self) -> dict[bytes, int]:
+        """Each address of this node, and its device."""
+        address, local = 1, 2
+        found = (
+            (attributes(body, 8), number(body[4:8]))
+            for body in self._socket.ask(_GET_ADDRESS, netlink.DUMP, bytes(8))
+        )
+        return {each.get(local) or each[address]: device for each, device in found}
+
+    def bridged_mac(self, bridge: int, address: str) -> str:
+        """The MAC that has an address behind a bridge, if its port is still there."""
+        target, destination, mac, master = ip_address(address), 1, 2, 9
+        try:
+            header = _NDMSG.pack(netlink.FAMILY[target.version], bridge, 0, 0, 0)
+            (body,) = self._socket.ask(_GET_NEIGHBOUR, 0, header + attribute(destination, target.packed))
+            found = attributes(body, _NDMSG.size)[mac]
+            header = _NDMSG.pack(socket.AF_BRIDGE, 0, 0, 0, 0)
+            self._socket.ask(
+                _GET_NEIGHBOUR, 0, header + attribute(mac, found) + attribute(master, u32(bridge))
+            )
+        except (OSError, KeyError):
+            return ""
+        return found.hex(":")

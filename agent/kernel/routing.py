@@ -1,0 +1,204 @@
+"""Policy routing: a table per slot that leads into the tunnel, and one that leads back to each node.
+
+The route from a slot's table to the address's owner is the failover process's to write.
+"""
+
+import errno
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from pyroute2 import AsyncIPRoute, NetlinkError
+
+from agent.kernel import netlink, tunnel
+from agent.kernel.routes import DELETE_ROUTE, NEW_ROUTE, PROTOCOL, Hop, Route, Routes, table_and_protocol
+from agent.plan.model import Marks, NodePlan
+from gateway.api.addresses import AddressSet, parse_address
+
+# A slot's table ends in an unreachable route. Its metric, less this, is the address's index: that is how a
+# restarted agent reads the slots back.
+_FLOOR_METRIC = 1_000_000
+_NEW_LINK, _DELETE_LINK, _DELETE_ADDRESS, _DELETE_RULE, _NEW_NETCONF = 16, 17, 21, 33, 80
+# Links, IPv4 addresses, and both families' routes and rules; IPv4 netconf.
+_GROUPS = sum(1 << group - 1 for group in (1, 5, 7, 8, 11, 19, 24))
+
+
+class IpRule(NamedTuple):
+    family: int
+    priority: int
+    table: int
+    mark: int = 0
+    mask: int = 0
+    destination: str = ""
+
+    def arguments(self) -> dict[str, object]:
+        address, _, length = self.destination.partition("/")
+        match = (
+            {"dst": address, "dst_len": int(length)}
+            if address
+            else {"fwmark": self.mark, "fwmask": self.mask}
+        )
+        return match | {
+            "family": netlink.FAMILY[self.family],
+            "priority": self.priority,
+            "table": self.table,
+            "protocol": PROTOCOL,
+        }
+
+    def __str__(self) -> str:
+        match = f"to {self.destination}" if self.destination else f"fwmark {self.mark:#x}/{self.mask:#x}"
+        return f"ip -{self.family} rule add priority {self.priority} {match} lookup {self.table}"
+
+
+@dataclass(frozen=True)
+class Layout:
+    priority: int
+    first_table: int
+    marks: Marks
+
+    def table(self, slot: int) -> int:
+        return self.first_table + slot
+
+    def render(self, plan: NodePlan, device: int) -> tuple[set[IpRule], set[Route]]:
+        rules, routes = set(), set()
+        for slot, grant in plan.slots.items():
+            family = grant.address.version
+            rules.add(IpRule(family, self.priority, self.table(slot), plan.marks.of(slot), plan.marks.mask))
+            routes.add(Route(family, self.table(slot), None, metric=_FLOOR_METRIC + grant.index))
+        transit = plan.network.transit
+        for family in {grant.address.version for grant in plan.served}:
+            assert plan.node is not None
+            rules.add(
+                IpRule(family, self.priority, self.first_table, destination=str(transit.network(family)))
+            )
+            routes.add(Route(family, self.first_table, None, metric=_FLOOR_METRIC))
+            routes.update(
+                Route(
+                    family,
+                    self.first_table,
+                    Hop(device, plan.node.address, peer.address),
+                    transit.node_range(family, peer.index),
+                )
+                for peer in plan.peers
+            )
+        return rules, routes
+
+
+def describe_route(route: Route) -> str:
+    where = f"{route.prefix or 'default'} table {route.table} metric {route.metric}"
+    if route.hop is None:
+        return f"ip -{route.family} route replace unreachable {where}"
+    encap = f"encap ip id 1 src {route.hop.local} dst {route.hop.remote} dev {tunnel.NAME}"
+    return f"ip -{route.family} route replace {where} {encap}"
+
+
+class Routing:
+    def __init__(self, layout: Layout) -> None:
+        self.layout = layout
+        self.routes = Routes()
+        self.device = 0
+        self._api = AsyncIPRoute()
+        self._events = netlink.Netlink(netlink.ROUTE, _GROUPS)
+        self._events.setblocking(False)
+        # What the kernel holds. None when it has to be read.
+        self._written: tuple[set[IpRule], set[Route]] | None = None
+        self._tunnel_settings = (0, 0)
+
+    def read_slots(self) -> dict[int, int]:
+        """Slots by address index, as an earlier agent left them."""
+        first = self.layout.first_table
+        return {
+            route.metric - _FLOOR_METRIC: route.table - first
+            for route in self.routes.ours()
+            if route.hop is None and 0 < route.table - first <= self.layout.marks.slots
+        }
+
+    def underlay_mtu(self, plan: NodePlan) -> int:
+        if plan.network.underlay_mtu:
+            return plan.network.underlay_mtu
+        index = plan.node and self.routes.own_addresses().get(parse_address(plan.node.address).packed)
+        device = self.routes.device(index) if index else None
+        return device.mtu if device and device.name != "lo" else 1500
+
+    def disturbed(self) -> bool:
+        """Whether anything of ours may have been removed or changed since the last call."""
+        try:
+            while True:
+                for kind, _, body in netlink.split(self._events.recv(1 << 16)):
+                    if self._concerns_us(kind, body):
+                        self._written = None
+        except OSError as error:
+            if error.errno == errno.ENOBUFS:
+                self._written = None
+        return self._written is None
+
+    def _concerns_us(self, kind: int, body: bytes) -> bool:
+        if kind in (_NEW_LINK, _DELETE_LINK, _DELETE_ADDRESS):
+            return netlink.number(body[4:8]) == self.device
+        if kind == _NEW_NETCONF:
+            return netlink.attributes(body, 4).get(1) == netlink.u32(self.device)
+        if kind not in (NEW_ROUTE, DELETE_ROUTE, _DELETE_RULE):
+            return False
+        table, protocol = table_and_protocol(body)
+        in_our_tables = 0 <= table - self.layout.first_table <= self.layout.marks.slots
+        return in_our_tables and (kind != NEW_ROUTE or protocol != PROTOCOL)
+
+    async def _read_rules(self) -> set[IpRule]:
+        return {
+            IpRule(
+                family,
+                rule.get("priority") or 0,
+                rule.get("table"),
+                rule.get("fwmark") or 0,
+                rule.get("fwmask") or 0,
+                f"{rule.get('dst')}/{rule['dst_len']}" if rule["dst_len"] else "",
+            )
+            for family, code in netlink.FAMILY.items()
+            async for rule in await self._api.rule("dump", family=code)
+            if rule["family"] == code and rule.get_attr("FRA_PROTOCOL") == PROTOCOL
+        }
+
+    async def read_transit(self) -> AddressSet:
+        """The transit ranges that an earlier agent served."""
+        return AddressSet.parse(rule.destination for rule in await self._read_rules() if rule.destination)
+
+    async def add(self, plan: NodePlan, mtu: int) -> bool:
+        """Write what the plan needs and the kernel lacks. Says whether there was any."""
+        settings, wrote = (plan.network.tunnel_port, max(mtu, 1500)), False
+        written, self._written = self._written, None
+        if written is None or settings != self._tunnel_settings:
+            self.device, wrote = await tunnel.ensure(self._api, *settings)
+            self._tunnel_settings = settings
+            written = await self._read_rules(), self.routes.ours()
+        rules, routes = self.layout.render(plan, self.device)
+        self.routes.replace(routes - written[1])
+        for rule in rules - written[0]:
+            await self._api.rule("add", **rule.arguments())
+        self._written = rules | written[0], routes | written[1]
+        return wrote or self._written != written
+
+    async def prune(self, plan: NodePlan) -> None:
+        """Remove what the plan no longer needs, once the firewall has stopped using it."""
+        if self._written is None:
+            return
+        rules, routes = self.layout.render(plan, self.device)
+        (old_rules, old_routes), self._written = self._written, None
+        places = {route._replace(hop=None) for route in routes}
+        places |= {
+            Route(grant.address.version, self.layout.table(slot), None) for slot, grant in plan.slots.items()
+        }
+        await self._delete_rules(old_rules - rules)
+        self.routes.delete(route for route in old_routes if route._replace(hop=None) not in places)
+        self._written = rules, routes
+
+    async def _delete_rules(self, rules: set[IpRule]) -> None:
+        for rule in rules:
+            try:
+                await self._api.rule("del", **rule.arguments())
+            except NetlinkError as error:
+                if error.code != errno.ENOENT:
+                    raise
+
+    async def remove_all(self) -> None:
+        await self._delete_rules(await self._read_rules())
+        self.routes.delete(self.routes.ours())
+        await tunnel.remove(self._api)

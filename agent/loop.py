@@ -1,0 +1,209 @@
+"""The agent's loop: build the plan, write it, keep it there, and report."""
+
+import asyncio
+from dataclasses import replace
+from datetime import UTC, datetime
+from time import monotonic
+
+import structlog
+from pyroute2 import NetlinkError
+
+from agent import metrics
+from agent.cluster import Cluster
+from agent.failover.supervisor import Supervisor
+from agent.kernel import conntrack
+from agent.kernel.firewall import Firewall
+from agent.kernel.netlink import KernelError
+from agent.kernel.routing import Routing
+from agent.kernel.sweep import sweep
+from agent.plan.build import Slots, View, build_plan
+from agent.plan.flows import may_strand_flows
+from agent.plan.model import NodePlan
+from agent.pods import PodFinder
+from gateway.api.network import NodeStatus
+from gateway.kube.cache import Waker
+from gateway.kube.client import retrying
+
+log = structlog.get_logger()
+KERNEL_ERRORS = (KernelError, NetlinkError, OSError)
+_PATROL, _SEARCH_AGAIN, _REPLAN, _STUCK = 0.5, 0.02, 5.0, 60.0
+# Lets a new flow's first packet go ahead of the sweep.
+_SWEEP_DELAY = 0.01
+
+
+class Agent:
+    def __init__(
+        self, cluster: Cluster, finder: PodFinder, routing: Routing, firewall: Firewall, changed: Waker
+    ) -> None:
+        self._cluster, self._finder, self._routing, self._firewall = cluster, finder, routing, firewall
+        self._changed, self._sweep_due = changed, Waker()
+        self.failover = Supervisor(self._failover_changed)
+        found = routing.read_slots()
+        self._slots = Slots(routing.layout.marks, found, max(found.values(), default=0))
+        # The plan that the kernel holds, and whether it may have been tampered with.
+        self._plan: NodePlan | None = None
+        self._disturbed: set[str] = set()
+        self._mtu = 0
+        self._error = self._sweep_cause = self._secret_missing = ""
+        self._held: set[int] = set()
+        # Indexes that the kernel's flows may carry: the plan's, and those not swept away yet.
+        self._indexes: set[int] = set(found)
+        self._started = datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
+        self._last_patrol = monotonic()
+
+    def health(self) -> str:
+        return "the agent's loop is stuck" if monotonic() - self._last_patrol > _STUCK else ""
+
+    def readiness(self) -> str:
+        if problem := self._error or self.failover.error or self._secret_missing:
+            return problem
+        if self._plan is None or self._plan.node is None:
+            return "waiting for the API server and the controller"
+        return "listening for the other gateway nodes" if self.failover.listening else ""
+
+    async def keep_applying(self) -> None:
+        await self._cluster.caches.synced()
+        search_delay = _SEARCH_AGAIN
+        while True:
+            async for attempt in retrying("program the kernel", KERNEL_ERRORS):
+                with attempt:
+                    await self._reconcile()
+            search_delay = min(2 * search_delay, _PATROL) if self._finder.searching else _SEARCH_AGAIN / 2
+            await self._changed.next(search_delay if self._finder.searching else _REPLAN)
+
+    async def _reconcile(self) -> None:
+        self._held = self.failover.held
+        view = self._cluster.view(self._finder.find(self._cluster.pods.items), self._held)
+        if view is None:
+            # What an earlier plan wrote stays in force, and is still repaired.
+            plan = self._plan
+        else:
+            plan, self._slots = build_plan(view, self._slots)
+        try:
+            if plan is not None:
+                await self._apply(view, plan)
+            self._error = ""
+        except KERNEL_ERRORS as error:
+            metrics.APPLY_ERRORS.inc()
+            self._error = str(error)
+            self._disturbed.add("")
+            raise
+        finally:
+            self._report()
+        self._finder.save()
+
+    async def _apply(self, view: View | None, plan: NodePlan) -> None:
+        before, mtu = self._plan, self._routing.underlay_mtu(plan)
+        disturbed, self._disturbed = self._disturbed, set()
+        if (
+            before is not None
+            and replace(before, applied=plan.applied) == plan
+            and mtu == self._mtu
+            and not disturbed
+        ):
+            self._plan = plan
+            self._order_failover(view, plan)
+            return
+        with metrics.APPLY_SECONDS.time():
+            self._indexes |= _indexes_of(plan)
+            try:
+                restored = await self._routing.add(plan, mtu)
+                # A standby must translate before it can be given an address, but a route can come early.
+                if before is not None and plan.served == before.served:
+                    self._order_failover(view, plan)
+            finally:
+                # Also without a tunnel: the firewall is what keeps selected traffic from leaking.
+                self._firewall.apply(plan, mtu)
+            self._plan, self._mtu = plan, mtu
+            self._order_failover(view, plan)
+            await self._routing.prune(plan)
+        if disturbed:
+            self.failover.rewrite_routes()
+        for part in disturbed & ({"firewall", "routing"} if restored else {"firewall"}):
+            metrics.REPAIRS.labels(part).inc()
+            log.warning("put back what another program changed", part=part)
+        if "firewall" in disturbed or before is None or may_strand_flows(before, plan):
+            self._sweep_cause = "repair" if "firewall" in disturbed else self._sweep_cause or "change"
+            self._sweep_due.set()
+        selected = {pod.link for pod in plan.pods if pod.rules}
+        metrics.PODS.labels("selected").set(len(selected))
+        metrics.PODS.labels("unselected").set(len({pod.link for pod in plan.pods} - selected))
+
+    def _order_failover(self, view: View | None, plan: NodePlan) -> None:
+        secret = self._cluster.secret
+        self._secret_missing = "" if secret else "waiting for the controller to create the heartbeat Secret"
+        if view and secret:
+            tables = {grant.index: self._routing.layout.table(slot) for slot, grant in plan.slots.items()}
+            self.failover.configure(view, plan, tables, self._routing.device, secret)
+
+    def _failover_changed(self) -> None:
+        if self._held != self.failover.held:
+            self._changed.set()
+        self._report()
+
+    def _report(self) -> None:
+        plan, failover = self._plan, self.failover
+        if plan is None and not self._error:
+            return
+        unrouted = failover.unrouted
+        self._cluster.report(
+            NodeStatus(
+                firewall=self._firewall.flavour,
+                started=self._started,
+                error=self._error or failover.error or (plan.error if plan else ""),
+                applied=tuple(stamp for stamp, indexes in plan.applied if unrouted.isdisjoint(indexes))
+                if plan
+                else (),
+                indexes=tuple(sorted(self._indexes)),
+                owned=failover.owned,
+                failing=failover.failing,
+                silent=failover.silent,
+            )
+        )
+
+    async def keep_patrolling(self) -> None:
+        """Looks for what other programs have removed."""
+        while True:
+            self._last_patrol = monotonic()
+            self._finder.look_for_folder()
+            if self._plan is not None and not self._error:
+                try:
+                    parts = {"routing": self._routing.disturbed(), "firewall": self._firewall.disturbed()}
+                except KERNEL_ERRORS as error:
+                    log.warning("cannot check the kernel's state", error=str(error))
+                    parts = {}
+                self._disturbed.update(part for part, disturbed in parts.items() if disturbed)
+                if self._disturbed:
+                    self._changed.set()
+            await asyncio.sleep(_PATROL)
+
+    def _current_plan(self) -> NodePlan:
+        assert self._plan is not None
+        return self._plan
+
+    async def keep_sweeping(self) -> None:
+        while True:
+            await self._sweep_due.next()
+            await asyncio.sleep(_SWEEP_DELAY)
+            cause, self._sweep_cause = self._sweep_cause or "change", ""
+            unused = self._indexes - _indexes_of(self._current_plan())
+            async for attempt in retrying("end stale flows", KERNEL_ERRORS):
+                with attempt:
+                    if ended := await sweep(self._current_plan, self._routing.routes):
+                        metrics.FLOWS_ENDED.labels(cause).inc(ended)
+                        log.info("ended flows", count=ended, cause=cause)
+            self._indexes -= unused - _indexes_of(self._current_plan())
+            self._report()
+
+    def collect_metrics(self) -> None:
+        """Reads the kernel's counters, when someone asks for them."""
+        try:
+            metrics.INSERT_FAILED.follow(conntrack.failed_inserts())
+            if self._firewall.legacy:
+                metrics.UNSTEERABLE.follow(self._firewall.legacy.unsteerable_packets())
+        except KERNEL_ERRORS as error:
+            log.warning("cannot read the kernel's counters", error=str(error))
+
+
+def _indexes_of(plan: NodePlan) -> set[int]:
+    return {grant.index for grant in (*plan.slots.values(), *plan.served)}

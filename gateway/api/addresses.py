@@ -1,0 +1,142 @@
+"""Address maths. Sets are kept as intervals, so a /64 costs no more than a /28."""
+
+from bisect import bisect_right
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from functools import lru_cache
+from ipaddress import (
+    IPv4Address,
+    IPv4Network,
+    IPv6Address,
+    IPv6Network,
+    ip_address,
+    ip_network,
+    summarize_address_range,
+)
+
+Address = IPv4Address | IPv6Address
+Network = IPv4Network | IPv6Network
+Span = tuple[int, int]
+FAMILIES = (4, 6)
+
+# Both families share one number line, with a gap so that no span joins them.
+_IPV6_START = 1 << 33
+
+
+def position(address: Address) -> int:
+    return int(address) + (_IPV6_START if address.version == 6 else 0)
+
+
+def address_at(number: int) -> Address:
+    return IPv6Address(number - _IPV6_START) if number >= _IPV6_START else IPv4Address(number)
+
+
+@lru_cache(maxsize=65536)
+def parse_address(text: str) -> Address:
+    if "%" in text:
+        raise ValueError(f"{text!r} has a zone; remove everything from the % on")
+    return ip_address(text.strip())
+
+
+def family_of(address: str) -> int:
+    return 6 if ":" in address else 4
+
+
+def record_name(address: Address) -> str:
+    """The name of an address's EgressAddress. Names cannot hold colons."""
+    return address.exploded.replace(":", "-")
+
+
+@lru_cache(maxsize=65536)
+def parse_span(text: str) -> Span:
+    """Read an address, a CIDR (host bits are ignored) or a range `first-last`."""
+    if "-" not in text:
+        network = ip_network(text.strip(), strict=False)
+        return position(network.network_address), position(network.broadcast_address)
+    first, last = (parse_address(end) for end in text.split("-", 1))
+    if first.version != last.version:
+        raise ValueError(f"the range {text.strip()} mixes IPv4 and IPv6; write one range for each")
+    if position(first) > position(last):
+        raise ValueError(f"the range {text.strip()} is reversed; write {last}-{first}")
+    return position(first), position(last)
+
+
+@dataclass(frozen=True, slots=True)
+class AddressSet:
+    spans: tuple[Span, ...] = ()
+
+    @classmethod
+    def of(cls, spans: Iterable[Span]) -> "AddressSet":
+        merged: list[Span] = []
+        for low, high in sorted(spans):
+            if merged and low <= merged[-1][1] + 1:
+                merged[-1] = (merged[-1][0], max(high, merged[-1][1]))
+            else:
+                merged.append((low, high))
+        return cls(tuple(merged))
+
+    @classmethod
+    def parse(cls, texts: Iterable[str]) -> "AddressSet":
+        return cls.of(parse_span(text) for text in texts)
+
+    @classmethod
+    def union(cls, sets: Iterable["AddressSet"]) -> "AddressSet":
+        return cls.of(span for each in sets for span in each.spans)
+
+    def __bool__(self) -> bool:
+        return bool(self.spans)
+
+    def __contains__(self, address: Address) -> bool:
+        number = position(address)
+        index = bisect_right(self.spans, number, key=lambda span: span[0])
+        return index > 0 and number <= self.spans[index - 1][1]
+
+    def __iter__(self) -> Iterator[Address]:
+        return (address_at(number) for low, high in self.spans for number in range(low, high + 1))
+
+    def __or__(self, other: "AddressSet") -> "AddressSet":
+        return AddressSet.of(self.spans + other.spans)
+
+    def __sub__(self, other: "AddressSet") -> "AddressSet":
+        kept: list[Span] = []
+        for low, high in self.spans:
+            index = bisect_right(other.spans, low - 1, key=lambda span: span[1])
+            while index < len(other.spans) and other.spans[index][0] <= high:
+                hole_low, hole_high = other.spans[index]
+                if hole_low > low:
+                    kept.append((low, hole_low - 1))
+                low = hole_high + 1
+                index += 1
+            if low <= high:
+                kept.append((low, high))
+        return AddressSet(tuple(kept))
+
+    def __and__(self, other: "AddressSet") -> "AddressSet":
+        return self - (self - other)
+
+    @property
+    def size(self) -> int:
+        return sum(high - low + 1 for low, high in self.spans)
+
+    def only(self, family: int) -> "AddressSet":
+        return AddressSet(tuple(span for span in self.spans if (span[0] >= _IPV6_START) == (family == 6)))
+
+    def families(self) -> tuple[int, ...]:
+        return tuple(family for family in FAMILIES if self.only(family))
+
+    def cidrs(self) -> tuple[str, ...]:
+        return _cidrs(self.spans)
+
+
+@lru_cache(maxsize=4096)
+def _cidrs(spans: tuple[Span, ...]) -> tuple[str, ...]:
+    return tuple(
+        str(network)
+        for low, high in spans
+        for network in summarize_address_range(address_at(low), address_at(high))
+    )
+
+
+NEVER_ROUTED = AddressSet.parse(
+    ["0.0.0.0/8", "127.0.0.0/8", "169.254.0.0/16", "224.0.0.0/4", "255.255.255.255"]
+) | AddressSet.parse(["::/127", "fe80::/10", "ff00::/8"])

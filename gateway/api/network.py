@@ -1,0 +1,164 @@
+"""What the controller tells every agent (EgressNetwork), and what each agent reports (EgressNode)."""
+
+from collections.abc import Iterable
+from functools import lru_cache
+from typing import Annotated
+
+from pydantic import Field
+
+from gateway.api.model import (
+    READY_COLUMNS,
+    CIDRText,
+    Column,
+    Kind,
+    Model,
+    Port,
+    Resource,
+    Status,
+    checked_text,
+    rule,
+    validations,
+)
+from gateway.api.policy import EgressPolicy
+from gateway.api.transit import Transit
+
+NETWORK_NAME = "cluster"
+KEY_SECRET = "egress-gateway-heartbeat"
+Ranges = Annotated[tuple[CIDRText, ...], Field(max_length=1024)]
+
+
+_transit = lru_cache(maxsize=4)(Transit)
+
+
+def _transit_range(family: int, longest: int) -> object:
+    return checked_text(
+        f"isCIDR(self) && cidr(self).ip().family() == {family} && cidr(self).prefixLength() <= {longest}",
+        f"must be an IPv{family} CIDR of /{longest} or larger",
+    )
+
+
+class NetworkSpec(Model):
+    model_config = Model.model_config | {
+        "json_schema_extra": validations(
+            rule("self.tunnelPort != self.heartbeatPort", "must differ from tunnelPort", "heartbeatPort")
+        )
+    }
+
+    pod_cidrs: Annotated[Ranges, Field(alias="podCIDRs")] = ()
+    """Pod ranges that cannot be discovered, as with the AWS VPC CNI."""
+    inside_cidrs: Annotated[Ranges, Field(alias="insideCIDRs")] = ()
+    """More destinations that are never steered."""
+    transit_ipv4: Annotated[str, _transit_range(4, 7), Field(alias="transitIPv4")] = "250.0.0.0/7"
+    """An unused range for source addresses inside the tunnel."""
+    transit_ipv6: Annotated[str, _transit_range(6, 103), Field(alias="transitIPv6")] = "fd65:6772:6573::/96"
+    """The same for IPv6."""
+    tunnel_port: Port = 14789
+    """The tunnel's UDP port."""
+    heartbeat_port: Port = 14790
+    """The port for heartbeats (UDP) and connection copies (TCP)."""
+    underlay_mtu: Annotated[int | None, Field(alias="underlayMTU", ge=1316, le=65535)] = None
+    """The smallest MTU between nodes. Absent means the MTU of each node's own link."""
+
+    @property
+    def transit(self) -> Transit:
+        return _transit(self.transit_ipv4, self.transit_ipv6)
+
+
+class Peer(Model):
+    """A node that runs an agent."""
+
+    name: str
+    """The node's name."""
+    address: str
+    """Where its tunnel ends."""
+    index: int
+    """Its number inside transit addresses."""
+    pod_cidrs: Annotated[tuple[str, ...], Field(alias="podCIDRs")] = ()
+    """The pod ranges that are its alone."""
+
+
+class NetworkStatus(Status):
+    inside_cidrs: Annotated[tuple[str, ...], Field(alias="insideCIDRs")] = ()
+    """Everything that counts as the cluster, and is never steered."""
+    pod_cidrs: Annotated[tuple[str, ...], Field(alias="podCIDRs")] = ()
+    """Pod ranges that any node may use."""
+    node_cidrs: Annotated[tuple[str, ...], Field(alias="nodeCIDRs")] = ()
+    """The addresses of all nodes."""
+    peers: tuple[Peer, ...] = ()
+    """The nodes that run an agent."""
+    last_node_index: int = 0
+    """Node indexes are handed out round-robin from here."""
+
+
+class EgressNetwork(Resource):
+    """The cluster's ranges and the tunnel's settings. There is one, named cluster; the controller creates
+    it if it is missing."""
+
+    model_config = Model.model_config | {
+        "json_schema_extra": validations(
+            rule(f"self.metadata.name == '{NETWORK_NAME}'", f"must be named {NETWORK_NAME}")
+        )
+    }
+
+    KIND = Kind("EgressNetwork", "egressnetworks")
+    SHORT_NAME = "egnet"
+    COLUMNS = READY_COLUMNS
+
+    spec: NetworkSpec = Field(default_factory=NetworkSpec)
+    """The administrator's settings."""
+    status: NetworkStatus = Field(default_factory=NetworkStatus)
+    """What the controller discovered."""
+
+
+class Owned(Model):
+    """An address that the node serves."""
+
+    address: str
+    """The egress address."""
+    epoch: int
+    """The epoch of the node's claim."""
+    cause: str
+    """Why it came here."""
+    standby: str = ""
+    """The node that holds a full copy of its connections."""
+
+
+class NodeStatus(Model):
+    firewall: str = ""
+    """nftables or iptables-legacy."""
+    started: str = ""
+    """When the agent started."""
+    error: str = ""
+    """Why the agent cannot program the node, if so."""
+    applied: tuple[str, ...] = ()
+    """The policies in force for the node's pods, each with its generation and addresses."""
+    indexes: tuple[int, ...] = ()
+    """Address indexes that the node's kernel may still use. They are not handed out again."""
+    owned: tuple[Owned, ...] = ()
+    """The addresses that the node serves."""
+    failing: tuple[str, ...] = ()
+    """The gateways whose health check fails from this node."""
+    silent: tuple[str, ...] = ()
+    """Fellow gateway nodes whose heartbeats do not arrive."""
+
+
+class EgressNode(Resource):
+    """One agent's report, named after its node. Internal: its fields may change."""
+
+    KIND = Kind("EgressNode", "egressnodes")
+    SHORT_NAME = "egn"
+    COLUMNS = (
+        Column("Firewall", ".status.firewall"),
+        Column("Failing", ".status.failing"),
+        Column("Silent", ".status.silent"),
+        Column("Error", ".status.error"),
+    )
+
+    status: NodeStatus = Field(default_factory=NodeStatus)
+    """The report."""
+
+
+def applied_stamp(policy: EgressPolicy, addresses: Iterable[object]) -> str:
+    """What a node reports once this very version of a policy is in its kernel."""
+    version = f"{policy.key}@{policy.metadata.uid[:8]}.{policy.metadata.generation}"
+    return " ".join([version, *sorted(map(str, addresses))])

@@ -1,0 +1,163 @@
+"""EgressPolicy and ClusterEgressPolicy."""
+
+from collections.abc import Mapping
+from typing import Annotated, ClassVar, Literal
+
+from pydantic import Field
+
+from gateway.api.addresses import Address, parse_address
+from gateway.api.model import (
+    READY_COLUMNS,
+    CIDRText,
+    Column,
+    IPText,
+    Kind,
+    Model,
+    ObjectName,
+    Port,
+    Resource,
+    Status,
+    rule,
+    validations,
+)
+from gateway.api.selectors import Selector
+
+MAX_DESTINATIONS = 10_000
+# The one reason for Ready=False that passes without anybody's help.
+APPLYING = "Applying"
+
+
+class PortRange(Model):
+    """A protocol, and optionally a port or a range of ports."""
+
+    model_config = Model.model_config | {
+        "json_schema_extra": validations(
+            rule(
+                "!has(self.endPort) || (has(self.port) && self.endPort >= self.port)",
+                "needs a port, and must not be below it",
+                "endPort",
+            )
+        )
+    }
+
+    protocol: Literal["TCP", "UDP", "SCTP"] = "TCP"
+    """The transport protocol."""
+    port: Port | None = None
+    """The destination port. Absent means every port of the protocol."""
+    end_port: Port | None = None
+    """The last port of a range that starts at port."""
+
+
+class PolicySpec(Model):
+    model_config = Model.model_config | {
+        "json_schema_extra": validations(
+            rule(
+                "!has(self.egressIP) || !has(self.egressIPs) || size(self.egressIPs) == 0",
+                "set egressIP or egressIPs, not both",
+                "egressIPs",
+            )
+        )
+    }
+
+    selector: Selector
+    """The pods whose traffic leaves by this policy. {} selects all. hostNetwork pods are never selected."""
+    egress_ip: Annotated[IPText | None, Field(alias="egressIP")] = None
+    """The address to leave by, from the gateway's pool. Absent means that one is allocated per family."""
+    egress_ips: Annotated[
+        tuple[IPText, ...],
+        Field(
+            alias="egressIPs",
+            max_length=2,
+            json_schema_extra=validations(
+                rule(
+                    "size(self) < 2 || self[0].contains(':') != self[1].contains(':')",
+                    "takes one IPv4 and one IPv6 address",
+                )
+            ),
+        ),
+    ] = ()
+    """Like egressIP, for dual stack: one IPv4 and one IPv6 address."""
+    destination_cidrs: Annotated[
+        tuple[CIDRText, ...], Field(alias="destinationCIDRs", max_length=MAX_DESTINATIONS)
+    ] = ("0.0.0.0/0",)
+    """CIDRs or addresses that the policy covers. 0.0.0.0/0, or an empty list, means everything outside the
+    cluster, IPv6 included."""
+    excluded_cidrs: Annotated[
+        tuple[CIDRText, ...], Field(alias="excludedCIDRs", max_length=MAX_DESTINATIONS)
+    ] = ()
+    """Destinations that this policy does not cover. Another policy still may."""
+    ports: Annotated[tuple[PortRange, ...], Field(max_length=256)] = ()
+    """Destination ports that the policy covers. Absent means all traffic, ICMP included."""
+    gateway: ObjectName = "default"
+    """The EgressGateway that provides the address."""
+
+
+class ClusterPolicySpec(PolicySpec):
+    namespace_selector: Selector
+    """The namespaces whose pods can be selected. {} selects all."""
+    priority: Annotated[int, Field(ge=-1_000_000, le=1_000_000)] = 0
+    """The higher priority wins an overlap. An EgressPolicy has 0, so 0 is a default that teams can override
+    and anything higher is enforced."""
+
+
+class PolicyStatus(Status):
+    addresses: tuple[str, ...] = ()
+    """The addresses that partners see."""
+    selected_pods: int = 0
+    """How many live pods the policy selects."""
+
+
+class EgressPolicy(Resource):
+    """Sends the outside traffic of selected pods in its namespace out by a stable address."""
+
+    KIND = Kind("EgressPolicy", "egresspolicies", namespaced=True)
+    SHORT_NAME = "egp"
+    COLUMNS: ClassVar[tuple[Column, ...]] = (
+        Column("Address", ".status.addresses[0]"),
+        Column("Addresses", ".status.addresses", wide=True),
+        Column("Gateway", ".spec.gateway"),
+        Column("Pods", ".status.selectedPods", "integer"),
+        *READY_COLUMNS,
+    )
+
+    spec: PolicySpec
+    """Which traffic leaves by which address."""
+    status: PolicyStatus = Field(default_factory=PolicyStatus)
+    """What the controller made of it."""
+
+    @property
+    def priority(self) -> int:
+        return 0
+
+    @property
+    def requested(self) -> tuple[Address, ...]:
+        texts = (self.spec.egress_ip,) if self.spec.egress_ip else self.spec.egress_ips
+        return tuple(parse_address(text) for text in texts)
+
+    @property
+    def settled(self) -> bool:
+        """Whether the controller has had its last word on this generation."""
+        ready = self.status.condition("Ready")
+        current = ready is not None and ready.observed_generation == self.metadata.generation
+        return ready is not None and current and ready.reason != APPLYING
+
+    def covers_namespace(self, name: str, labels: Mapping[str, str]) -> bool:
+        return name == self.metadata.namespace
+
+
+class ClusterEgressPolicy(EgressPolicy):
+    """Sends the outside traffic of selected pods in any namespace out by a stable address."""
+
+    KIND = Kind("ClusterEgressPolicy", "clusteregresspolicies")
+    SHORT_NAME = "cegp"
+    COLUMNS = (Column("Priority", ".spec.priority", "integer"), *EgressPolicy.COLUMNS)
+
+    spec: ClusterPolicySpec
+    """Which traffic leaves by which address."""
+
+    @property
+    def priority(self) -> int:
+        return self.spec.priority
+
+    def covers_namespace(self, name: str, labels: Mapping[str, str]) -> bool:
+        return self.spec.namespace_selector.matches(labels)

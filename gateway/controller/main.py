@@ -1,0 +1,56 @@
+"""Allocates egress addresses, ranks gateway nodes and writes status. Run two; one leads."""
+
+import argparse
+import asyncio
+import secrets
+import socket
+import sys
+
+import structlog
+from prometheus_client import Gauge
+
+from gateway.api.errors import UserError
+from gateway.controller.loop import Controller
+from gateway.kube.client import Client, connect
+from gateway.kube.lease import Election
+from gateway.kube.process import Flags, configure_logs, first_of, positive, serve_probes, terminated
+
+log = structlog.get_logger()
+LEADER = Gauge("egress_controller_leader", "1 while this controller holds the lease.")
+
+
+async def _lead_whenever_possible(options: argparse.Namespace, election: Election, client: Client) -> None:
+    while True:
+        await election.win()
+        log.info("leading")
+        # Each term starts from fresh lists, so that it sees all that the last leader wrote.
+        await first_of(election.hold(), Controller(client, options.namespace).run(options.watch_seconds))
+        log.warning("no longer leading")
+
+
+async def _serve(options: argparse.Namespace) -> None:
+    async with connect() as client:
+        identity = f"{socket.gethostname()}_{secrets.token_hex(4)}"
+        election = Election(client, options.namespace, identity, options.lease_seconds)
+        client.write_allowance = election.remaining
+        LEADER.set_function(lambda: election.remaining() > 0)
+
+        def readiness() -> str:
+            return "" if election.reached_server else "the API server has not answered yet"
+
+        async with serve_probes(options.http_port, health=lambda: "", readiness=readiness):
+            try:
+                await first_of(terminated(), _lead_whenever_possible(options, election, client))
+            finally:
+                await election.resign()
+
+
+def main() -> None:
+    flags = Flags(__doc__, http_port=14792)
+    flags.option("--lease-seconds", 15, "how long a dead leader keeps the lease", type=positive)
+    options = flags.parse_args()
+    configure_logs(options.log_level)
+    try:
+        asyncio.run(_serve(options))
+    except UserError as error:
+        sys.exit(f"error: {error}")

@@ -1,0 +1,107 @@
+"""Finds the cluster's ranges and numbers its nodes."""
+
+from collections.abc import Container, Iterator
+
+import yaml
+
+from gateway.api.addresses import AddressSet, parse_address, parse_span
+from gateway.api.core import Pod
+from gateway.api.model import Finding, Json
+from gateway.api.network import NetworkStatus, Peer
+from gateway.api.transit import MAX_NODES
+from gateway.controller.cluster import Cluster, Ranges
+
+# Each costs room in one API object that every agent reads.
+MAX_STRAY_PODS = 2000
+STRAY_REMEDY = "add the pod network to spec.podCIDRs of the EgressNetwork named cluster"
+
+
+def _checked(texts: list[str]) -> tuple[str, ...]:
+    cleaned = tuple(text.strip() for text in texts if text.strip())
+    for text in cleaned:
+        parse_span(text)
+    return cleaned
+
+
+def service_cidr_ranges(raw: Json) -> Ranges:
+    return Ranges(others=_checked(raw["spec"]["cidrs"]))
+
+
+def endpoint_ranges(raw: Json) -> Ranges:
+    return Ranges(
+        others=_checked([each for endpoint in raw["endpoints"] or () for each in endpoint["addresses"]])
+    )
+
+
+def calico_ranges(raw: Json) -> Ranges:
+    # A disabled pool is Calico's way to name outside ranges that it should not masquerade.
+    return Ranges(pods=() if raw["spec"].get("disabled") else _checked([raw["spec"]["cidr"]]))
+
+
+def kubeadm_ranges(raw: Json) -> Ranges:
+    try:
+        networking = yaml.safe_load(raw["data"]["ClusterConfiguration"])["networking"]
+        pods, services = (networking.get(key, "").split(",") for key in ("podSubnet", "serviceSubnet"))
+    except (yaml.YAMLError, TypeError, AttributeError) as error:
+        raise ValueError(f"not a ClusterConfiguration: {error}") from error
+    return Ranges(_checked(pods), _checked(services))
+
+
+def free_indexes(after: int, highest: int, taken: Container[int]) -> Iterator[int]:
+    """Round-robin, so that a freed index rests for as long as possible."""
+    in_turn = ((after + step) % highest + 1 for step in range(highest))
+    return (index for index in in_turn if index not in taken)
+
+
+def stray_pods(cluster: Cluster) -> list[Pod]:
+    """Pods outside the ranges that their node knows. A new pod there would not be held."""
+    own = {name: AddressSet.parse(node.pod_cidrs) for name, node in cluster.nodes.items()}
+    return [
+        pod
+        for pod in cluster.pods.values()
+        if pod.node in own
+        and any(
+            address not in own[pod.node] and address not in cluster.shared_pod_ranges
+            for address in map(parse_address, pod.addresses)
+        )
+    ]
+
+
+def network_status(cluster: Cluster, strays: list[Pod]) -> tuple[NetworkStatus, Finding | None]:
+    """The status without its conditions, and what is wrong."""
+    spec, before = cluster.network.spec, cluster.network.status
+    indexes = {peer.name: peer.index for peer in before.peers}
+    unused = free_indexes(before.last_node_index, MAX_NODES, set(indexes.values()))
+    peers, last_index, left_out = [], before.last_node_index, []
+    for name in sorted(cluster.reports.keys() & cluster.nodes.keys()):
+        node = cluster.nodes[name]
+        index = node.tunnel_address and (indexes.get(name) or next(unused, None))
+        if not index or not node.tunnel_address:
+            left_out.append(name)
+            continue
+        last_index = last_index if name in indexes else index
+        peers.append(Peer(name=name, address=node.tunnel_address, index=index, pod_cidrs=node.pod_cidrs))
+
+    stray_addresses = sorted(address for pod in strays for address in pod.addresses)[:MAX_STRAY_PODS]
+    known = cluster.node_addresses | cluster.pod_ranges | cluster.service_ranges
+    status = before.but(
+        inside_cidrs=(known | AddressSet.parse([*spec.inside_cidrs, *stray_addresses])).cidrs(),
+        pod_cidrs=cluster.shared_pod_ranges.cidrs(),
+        node_cidrs=cluster.node_addresses.cidrs(),
+        peers=tuple(peers),
+        last_node_index=last_index,
+    )
+    if clash := AddressSet.parse([spec.transit_ipv4, spec.transit_ipv6]) & known:
+        message = (
+            f"the cluster uses {clash.cidrs()[0]}; set spec.transitIPv4 or transitIPv6 to an unused range"
+        )
+        return status, Finding("TransitRangeInUse", message)
+    if strays:
+        example = min(f"{pod.namespace}/{pod.name} has {pod.addresses[0]}" for pod in strays)
+        return status, Finding(
+            "UnknownPodRange", f"pods are outside every known range ({example}); {STRAY_REMEDY}"
+        )
+    if left_out:
+        message = f"{left_out[0]} cannot join: a node needs an IPv4 address, and there can be {MAX_NODES}"
+        return status, Finding("NodeLeftOut", message)
+    return status, None

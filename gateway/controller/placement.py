@@ -1,0 +1,118 @@
+"""Ranks gateway nodes per address and asks for planned moves. The agents decide who owns what."""
+
+from collections import Counter
+from collections.abc import Container, Mapping
+from hashlib import blake2s
+
+from gateway.api.core import Node
+from gateway.api.gateway import AddressSpec, AddressStatus, Move
+from gateway.controller.cluster import Cluster
+
+STEADY_SECONDS = 60
+REQUESTED = "Requested"
+_SOUND, _CORDONED, _NOT_READY, _UNSELECTED = range(4)
+_CAUSES = {_CORDONED: "NodeCordoned", _NOT_READY: "NodeNotReady", _UNSELECTED: "NodeUnselected"}
+
+
+def _tier(node: Node) -> int:
+    # A NotReady node stays as the last choice: its kubelet may be all that is down.
+    return _NOT_READY if not node.ready else _CORDONED if node.cordoned else _SOUND
+
+
+def healthy_nodes(cluster: Cluster) -> set[tuple[str, str]]:
+    """(gateway, node) where the node passes that gateway's check, and no owner misses its heartbeats."""
+    owners = {record.status.node for record in cluster.records.values()} & cluster.reports.keys()
+    silent = {name for owner in owners for name in cluster.reports[owner].silent}
+    return {
+        (gateway, node.name)
+        for gateway, nodes in cluster.gateway_nodes.items()
+        for node in nodes
+        if (report := cluster.reports.get(node.name))
+        and not (report.error or gateway in report.failing or node.name in silent)
+    }
+
+
+def place(
+    cluster: Cluster, specs: Mapping[str, AddressSpec], steady: Container[object]
+) -> dict[str, AddressSpec]:
+    """`steady` holds those of healthy_nodes that have been so for STEADY_SECONDS."""
+    healthy = healthy_nodes(cluster)
+    # An address that no policy uses is not served.
+    placed = {name: spec.but(nodes=(), move=None) for name, spec in specs.items()}
+    for gateway, nodes in cluster.gateway_nodes.items():
+        in_use = {
+            name: spec for name, spec in sorted(specs.items()) if spec.gateway == gateway and spec.policies
+        }
+        if nodes and in_use:
+            placement = _Placement(
+                cluster, in_use, nodes, {n.name for n in nodes if (gateway, n.name) in healthy}
+            )
+            placement.rank_and_evacuate()
+            placement.even_out({node.name for node in nodes if (gateway, node.name) in steady})
+            placed |= placement.specs
+    return placed
+
+
+class _Placement:
+    def __init__(
+        self, cluster: Cluster, specs: dict[str, AddressSpec], nodes: list[Node], healthy: set[str]
+    ) -> None:
+        self.tiers = {node.name: _tier(node) for node in nodes}
+        self.healthy = healthy
+        self.best = [name for name, tier in self.tiers.items() if tier == min(self.tiers.values())]
+        self.statuses = {
+            name: cluster.records[name].status if name in cluster.records else AddressStatus()
+            for name in specs
+        }
+        self.specs = {
+            name: spec.but(move=self.standing_move(name, spec.move)) for name, spec in specs.items()
+        }
+        self.load = Counter(self.whereabouts(name) for name in specs)
+
+    def standing_move(self, name: str, move: Move | None) -> Move | None:
+        status = self.statuses[name]
+        if move is None or move.node not in self.best:
+            return None
+        if status.node == move.node:
+            # An operator's move stays on record, so that evening out does not undo it.
+            return move if move.reason == REQUESTED else None
+        return move if status.epoch <= move.epoch and move.node in self.healthy else None
+
+    def whereabouts(self, name: str) -> str:
+        spec = self.specs[name]
+        return spec.move.node if spec.move else self.statuses[name].node or next(iter(spec.nodes), "")
+
+    def relocate(self, name: str, node: str, reason: str) -> None:
+        self.load[self.whereabouts(name)] -= 1
+        self.load[node] += 1
+        if self.statuses[name].node:
+            move = Move(node=node, epoch=self.statuses[name].epoch, reason=reason)
+            self.specs[name] = self.specs[name].but(move=move)
+
+    def rank_and_evacuate(self) -> None:
+        for name, spec in self.specs.items():
+            here, first = self.whereabouts(name), next(iter(spec.nodes), "")
+            if here not in self.best:
+                target = min(self.best, key=lambda node: (node not in self.healthy, self.load[node], node))
+                if target in self.healthy or not self.statuses[name].node:
+                    first = target
+                    self.relocate(name, target, _CAUSES[self.tiers.get(here, _UNSELECTED)])
+            elif first not in self.best:
+                first = here
+            self.specs[name] = self.specs[name].but(nodes=self.ranking(name, first))
+
+    def ranking(self, name: str, first: str) -> tuple[str, ...]:
+        # The hash spreads one node's addresses over all the others, and is the same every time.
+        def rank(node: str) -> tuple[int, bool, bytes]:
+            return self.tiers[node], node != first, blake2s(f"{name} {node}".encode()).digest()
+
+        return tuple(sorted(self.tiers, key=rank))
+
+    def even_out(self, steady: set[str]) -> None:
+        nodes = sorted(steady.intersection(self.best))
+        for name, spec in self.specs.items():
+            owner = self.statuses[name].node
+            if owner in nodes and spec.move is None:
+                lightest = min(nodes, key=self.load.__getitem__)
+                if self.load[owner] - self.load[lightest] > 1:
+                    self.relocate(name, lightest, "Rebalanced")

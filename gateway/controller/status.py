@@ -1,0 +1,250 @@
+"""Works out what each object's status should say, and which changes deserve an Event."""
+
+from collections import Counter, defaultdict
+from collections.abc import Collection, Container, Iterator, Mapping
+from dataclasses import dataclass
+from typing import TypeVar
+
+from gateway.api.addresses import Address, record_name
+from gateway.api.core import Pod
+from gateway.api.gateway import AddressStatus, EgressGateway
+from gateway.api.matching import PolicyIndex, overlaps
+from gateway.api.model import Condition, Finding, Model, Resource, Status
+from gateway.api.network import Owned, applied_stamp
+from gateway.api.policy import APPLYING, EgressPolicy
+from gateway.controller.allocation import Allocation
+from gateway.controller.cluster import Cluster
+from gateway.controller.network import STRAY_REMEDY, network_status, stray_pods
+from gateway.controller.pools import Pool
+
+S = TypeVar("S", bound=Status)
+# During a handover the two reports arrive one after the other; a new node gets its agent after its pods.
+UNOWNED_SECONDS = 5
+AGENTLESS_SECONDS = 120
+_TROUBLE = {"Ready": "False", "ExitHealthy": "False", "Overridden": "True"}
+
+
+@dataclass(frozen=True)
+class Notice:
+    finding: Finding
+    warning: bool
+
+
+@dataclass(frozen=True)
+class Update:
+    resource: Resource
+    status: Model
+    notices: tuple[Notice, ...] = ()
+
+
+def owners(cluster: Cluster) -> dict[str, tuple[str, Owned]]:
+    """The node with the latest claim on each record. A dead node's report is never withdrawn, only outbid."""
+    names = {str(record.address): name for name, record in cluster.records.items()}
+    found: dict[str, tuple[str, Owned]] = {}
+    for node, report in sorted(cluster.reports.items()):
+        for owned in report.owned:
+            if name := names.get(owned.address):
+                record = cluster.records[name]
+                to_beat = found[name][1].epoch + 1 if name in found else record.status.epoch
+                if record.spec.policies and owned.epoch >= to_beat:
+                    found[name] = node, owned
+    return found
+
+
+def _some(names: Collection[str]) -> str:
+    shown = sorted(names)[:3]
+    return ", ".join(shown) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
+
+
+class Judge:
+    def __init__(self, cluster: Cluster, timestamp: str) -> None:
+        self.cluster, self.timestamp = cluster, timestamp
+
+    def _with_conditions(
+        self, resource: Resource, before: S, after: S, **findings: tuple[bool, Finding]
+    ) -> Iterator[Update]:
+        conditions, notices = [], []
+        for type_, (holds, finding) in findings.items():
+            old, status = before.condition(type_), str(holds)
+            conditions.append(
+                Condition.model_validate(
+                    {
+                        "type": type_,
+                        "status": status,
+                        "reason": finding.reason,
+                        "message": finding.message,
+                        "observedGeneration": resource.metadata.generation,
+                        "lastTransitionTime": old.last_transition_time
+                        if old and old.status == status
+                        else self.timestamp,
+                    }
+                )
+            )
+            trouble = status == _TROUBLE[type_]
+            news = (old.reason != finding.reason) if old else (trouble or type_ == "Ready")
+            if news and finding.reason != APPLYING:
+                notices.append(Notice(finding, trouble))
+        after = after.but(conditions=tuple(conditions))
+        if after != before:
+            yield Update(resource, after, tuple(notices))
+
+    def addresses(self, long_unowned: Container[object]) -> Iterator[Update]:
+        claims = owners(self.cluster)
+        for name, record in self.cluster.records.items():
+            before, notices = record.status, []
+            if name in claims:
+                node, owned = claims[name]
+                after = AddressStatus(node=node, standby=owned.standby, epoch=owned.epoch)
+                if node != before.node:
+                    origin = f"moved from {before.node} to" if before.node else "is served by"
+                    finding = Finding(
+                        "Moved" if before.node else "Served",
+                        f"{record.address} {origin} {node} ({owned.cause})",
+                    )
+                    notices.append(Notice(finding, warning=owned.cause in ("OwnerLost", "HealthCheckFailed")))
+            elif name in long_unowned or not record.spec.nodes:
+                after = AddressStatus(epoch=before.epoch)
+            else:
+                continue
+            if after != before:
+                yield Update(record, after, tuple(notices))
+
+    def gateways(self, pools: Mapping[str, Pool]) -> Iterator[Update]:
+        for name, gateway in self.cluster.gateways.items():
+            pool, nodes = pools[name], [node.name for node in self.cluster.gateway_nodes[name]]
+            granted = [
+                record.address for record in self.cluster.records.values() if record.spec.gateway == name
+            ]
+            free = pool.grantable.size - sum(address in pool.grantable for address in granted)
+            fault = pool.faults[0][1] if pool.faults else self._without_nodes(name)
+            yield from self._with_conditions(
+                gateway,
+                gateway.status,
+                gateway.status.but(nodes=tuple(nodes), allocated=len(granted), free=str(free)),
+                Ready=(not fault, fault or Finding("Serving", f"addresses can be served by {_some(nodes)}")),
+                ExitHealthy=self._exit_health(gateway, nodes),
+            )
+
+    def _without_nodes(self, gateway: str) -> Finding | None:
+        if any(node.ready for node in self.cluster.gateway_nodes[gateway]):
+            return None
+        message = (
+            f"no Ready node with an agent matches spec.nodeSelector of the EgressGateway {gateway}; label one"
+        )
+        return Finding("NoGatewayNode", message)
+
+    def _exit_health(self, gateway: EgressGateway, nodes: list[str]) -> tuple[bool, Finding]:
+        reports = {name: self.cluster.reports[name] for name in nodes if name in self.cluster.reports}
+        failing = [name for name, report in reports.items() if gateway.name in report.failing]
+        what = "spec.healthCheck.targets" if gateway.spec.health_check.targets else "the next hop"
+        if not failing:
+            return True, Finding("ChecksPass", f"no node fails to reach {what}")
+        if len(failing) == len(reports):
+            message = (
+                f"no node reaches {what}, so nothing moves; check that the target is up and admits the nodes"
+            )
+            return False, Finding("TargetUnreachable", message)
+        return False, Finding(
+            "NodeCheckFailing", f"{_some(failing)} cannot reach {what}; check the uplink there"
+        )
+
+    def network_and_policies(
+        self, allocation: Allocation, long_agentless: Container[object]
+    ) -> Iterator[Update]:
+        cluster, network = self.cluster, self.cluster.network
+        strays = stray_pods(cluster)
+        status, fault = network_status(cluster, strays)
+        ready = (not fault, fault or Finding("Discovered", "every pod is inside a known range"))
+        yield from self._with_conditions(network, network.status, status, Ready=ready)
+
+        index = PolicyIndex(cluster.policies.values(), cluster.namespaces)
+        pods: dict[str, list[Pod]] = defaultdict(list)
+        combinations: Counter[tuple[str, ...]] = Counter()
+        for pod in cluster.pods.values():
+            combinations[keys := index.selecting(pod)] += 1
+            for key in keys:
+                pods[key].append(pod)
+        winners: dict[str, set[str]] = defaultdict(set)
+        for keys in (keys for keys in combinations if len(keys) > 1):
+            for loser, winner in overlaps(cluster.policies[key] for key in keys):
+                winners[loser].add(winner)
+        stray_of = {key: pod for pod in strays for key in index.selecting(pod)}
+        applied = {name: set(report.applied) for name, report in cluster.reports.items()}
+
+        for key, policy in cluster.policies.items():
+            granted = sorted(allocation.granted.get(key, ()), key=lambda address: address.version)
+            # Only a stored record is a grant.
+            stored = [address for address in granted if self._is_stored(address, key)]
+            nodes = {
+                pod.node for pod in pods[key] if pod.node in cluster.nodes and cluster.nodes[pod.node].ready
+            }
+            fault = (
+                allocation.refusals.get(key)
+                or self._without_nodes(policy.spec.gateway)
+                or self._node_fault(nodes, stray_of.get(key), long_agentless)
+                or (Finding(APPLYING, "the address is being recorded") if stored != granted else None)
+                or self._unserved(granted)
+                or self._unapplied(policy, granted, {node: applied.get(node, ()) for node in nodes})
+            )
+            overridden = Finding(
+                "LostOverlap",
+                f"some of its traffic follows {_some(winners[key])} instead; narrow a selector or a destination"
+                " if that is not meant",
+            )
+            yield from self._with_conditions(
+                policy,
+                policy.status,
+                policy.status.but(addresses=tuple(map(str, stored)), selected_pods=len(pods[key])),
+                Ready=(
+                    not fault,
+                    fault or Finding("Applied", f"traffic leaves by {' and '.join(map(str, granted))}"),
+                ),
+                Overridden=(True, overridden)
+                if winners[key]
+                else (False, Finding("NoOverlap", "no policy outranks it")),
+            )
+
+    def _is_stored(self, address: Address, policy: str) -> bool:
+        record = self.cluster.records.get(record_name(address))
+        return record is not None and policy in record.policy_keys
+
+    def _node_fault(
+        self, nodes: set[str], stray: Pod | None, long_agentless: Container[object]
+    ) -> Finding | None:
+        if stray:
+            message = f"{stray.name} is outside every known pod range, where new pods cannot be held; {STRAY_REMEDY}"
+            return Finding("UnknownPodRange", message)
+        if agentless := [node for node in nodes if node in long_agentless]:
+            return Finding(
+                "AgentMissing", f"selected pods run on {_some(agentless)}; start egress-agent there"
+            )
+        for node in sorted(nodes & self.cluster.reports.keys()):
+            if error := self.cluster.reports[node].error:
+                return Finding("NodeFailed", f"on {node}: {error}")
+        return None
+
+    def _unserved(self, addresses: list[Address]) -> Finding | None:
+        for address in addresses:
+            record = self.cluster.records[record_name(address)]
+            if not record.status.node:
+                message = (
+                    f"no node serves {address}; if this lasts, check the agents on {_some(record.spec.nodes)}"
+                )
+                return Finding(APPLYING, message)
+        return None
+
+    def _unapplied(
+        self, policy: EgressPolicy, addresses: list[Address], applied: Mapping[str, Container[str]]
+    ) -> Finding | None:
+        ready = policy.status.condition("Ready")
+        # Once Ready, pods that come later are held by their node until it has the policy.
+        if (
+            ready
+            and ready.status == "True"
+            and policy.settled
+            and policy.status.addresses == tuple(map(str, addresses))
+        ):
+            return None
+        stamp = applied_stamp(policy, addresses)
+        behind = [node for node, stamps in applied.items() if stamp not in stamps]
+        return Finding(APPLYING, f"waiting for the agent on {_some(behind)}") if behind else None

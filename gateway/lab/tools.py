@@ -1,0 +1,75 @@
+"""Checks that this machine can run the lab, and fetches the Kubernetes programs."""
+
+import asyncio
+import fcntl
+import importlib.util
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+from gateway.lab.hosts import LabError
+
+_SYSTEM_PROGRAMS = {
+    "ip": "iproute2",
+    "nft": "nftables",
+    "iptables-legacy": "iptables",
+    "iptables-nft": "iptables",
+    "ipset": "ipset",
+    "conntrack": "conntrack",
+}
+_FEATURES = {
+    "network namespaces": "true",
+    "veth": "ip link add name one type veth peer name two",
+    "bridge": "ip link add name one type bridge",
+    "vxlan": "ip link add name one type vxlan external gpe dstport 4790",
+    "IPv6": "ip -6 address add ::2/128 dev lo",
+    "nftables with NAT": "nft 'add table inet t; add chain inet t c { type nat hook postrouting priority 0; }'",
+}
+_PACKAGES = ["kubernetes-server 1.34.*", "kubernetes-client 1.34.*", "etcd 3.4.*"]
+
+
+def check_machine() -> None:
+    if missing := [name for name in ("rattler", "cryptography") if not importlib.util.find_spec(name)]:
+        raise LabError(
+            f"the lab needs {' and '.join(missing)}; install egress-gateway with its lab extra: pip install '.[lab]'"
+        )
+    if sys.platform != "linux" or os.geteuid() != 0:
+        raise LabError("the lab needs root on Linux, to make network namespaces; run it with sudo")
+    if packages := sorted(
+        {package for program, package in _SYSTEM_PROGRAMS.items() if not shutil.which(program)}
+    ):
+        raise LabError(
+            f"the lab needs system packages; on Debian or Ubuntu: apt-get install {' '.join(packages)}"
+        )
+    for feature, command in _FEATURES.items():
+        trial = subprocess.run(["unshare", "--net", "sh", "-c", command], capture_output=True, text=True)
+        if trial.returncode:
+            raise LabError(
+                f"the lab needs {feature}, which this kernel or container lacks: {trial.stderr.strip()}"
+            )
+
+
+def programs() -> Path:
+    """The folder with etcd, kube-apiserver and kubectl. They come from conda-forge, once."""
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "egress-gateway"
+    prefix = cache / "kubernetes-1.34"
+    cache.mkdir(parents=True, exist_ok=True)
+    with open(cache / "lock", "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not (prefix / "complete").exists():
+            print(f"Fetching etcd, kube-apiserver and kubectl (about 150 MB) into {prefix}", file=sys.stderr)
+            try:
+                asyncio.run(_fetch(prefix))
+            except Exception as error:
+                raise LabError(f"cannot fetch the Kubernetes programs from conda-forge: {error}") from error
+            (prefix / "complete").touch()
+    return prefix / "bin"
+
+
+async def _fetch(prefix: Path) -> None:
+    from rattler import VirtualPackage, install, solve
+
+    records = await solve(["conda-forge"], _PACKAGES, virtual_packages=VirtualPackage.detect())
+    await install(records, prefix, show_progress=True)
