@@ -55,21 +55,23 @@ class Forwarder:
 
     async def forward(self, request: Request, destination: Endpoint, target: bytes) -> Request | None:
         """Relay one request and its response. Returns the client's next request, if it makes one."""
+        return await self._next_request() if await self._exchange(request, destination, target) else None
+
+    async def _exchange(self, request: Request, destination: Endpoint, target: bytes) -> bool:
         self._session.aim_at(destination, "http")
         exchange = _Exchange(request, destination, target, request_body(request))
         if b"websocket" in request.tokens(b"upgrade") and await self._tunnel_upgrade(exchange):
-            return None
+            return False
         try:
             await self._read_small_body(exchange)
             link, response = await self._ask_exits(exchange)
-            keep_alive = await self._relay_response(exchange, link, response)
+            return await self._relay_response(exchange, link, response)
         except Expired:
             raise Failure(Reason.IDLE, f"nothing moved for {self._limits.http_idle_seconds:g} s") from None
         finally:
             if exchange.upload:
                 exchange.upload.release()
             self._session.up.bytes += exchange.streamed.bytes
-        return await self._next_request() if keep_alive else None
 
     async def _tunnel_upgrade(self, exchange: _Exchange) -> bool:
         """Most proxies strip `Upgrade`, so a WebSocket goes by CONNECT wherever that is allowed."""
@@ -194,7 +196,7 @@ class Forwarder:
     async def _judge(self, exchange: _Exchange, path: Path, response: Response, has_fallback: bool) -> None:
         """Raise if the response is the exit's own refusal, and not the server's answer."""
         status = response.status
-        # Squid's error pages can quote the request with its credentials, so they are never passed on.
+        # Squid's error pages can quote the request, which had credentials, so they are never passed on.
         if status == 407 or (status >= 400 and response.values(b"x-squid-error")):
             raise failure_for_status(status)
         if status != 403 and status < 500:

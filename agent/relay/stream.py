@@ -18,6 +18,7 @@ from agent.relay.http1 import Malformed, head_length
 from agent.relay.loop import Loop, Watched
 
 READ_SIZE = 32 * 1024
+_TLS_SLICE = 8 * 1024  # a MemoryBIO keeps the room of the most that it ever held
 
 # After any of these a short read no longer proves that nothing is left, and no new edge will come.
 _READ_TO_THE_END = select.EPOLLRDHUP | select.EPOLLHUP | select.EPOLLERR | select.EPOLLPRI
@@ -200,7 +201,9 @@ class TlsStream(Stream):
 
     def write(self, data: bytes) -> None:
         try:
-            self._tls.write(data)
+            for start in range(0, len(data), _TLS_SLICE):
+                self._tls.write(data[start : start + _TLS_SLICE])
+                self.backlog += self._outgoing.read()
         except ssl.SSLError:
             self.fail(OSError(errno.EPIPE, "TLS is closed"))
         self._send_records()
@@ -226,9 +229,7 @@ class TlsStream(Stream):
         plaintext = b""
         while not plaintext and not self._ended:
             records = super()._receive()
-            if records:
-                self._incoming.write(records)
-            plaintext = self._decrypt()
+            plaintext = self._decrypt(records or b"")
             if records is None:
                 break
             self._ended |= not records  # many proxies close with no close_notify
@@ -237,14 +238,15 @@ class TlsStream(Stream):
         self.readable |= self._ended
         return plaintext or (b"" if self._ended else None)
 
-    def _decrypt(self) -> bytes:
+    def _decrypt(self, records: bytes) -> bytes:
         pieces = []
         try:
-            while piece := self._tls.read(READ_SIZE):
-                pieces.append(piece)
-            self._ended = True
-        except ssl.SSLWantReadError:
-            pass
+            for start in range(0, len(records) or 1, _TLS_SLICE):
+                self._incoming.write(records[start : start + _TLS_SLICE])
+                with contextlib.suppress(ssl.SSLWantReadError):
+                    while piece := self._tls.read(READ_SIZE):
+                        pieces.append(piece)
+                    self._ended = True
         except ssl.SSLZeroReturnError:
             self._ended = True
         except ssl.SSLError:

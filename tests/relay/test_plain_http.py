@@ -72,6 +72,16 @@ def test_a_servers_own_503_is_passed_on_once(start):
     assert not second.heads
 
 
+@pytest.mark.parametrize("start_of_page", [b"407 Login", b"503 Down\r\nX-Squid-Error: ERR_CONNECT_FAIL 111"])
+def test_an_exits_page_that_quotes_the_request_is_withheld(start, start_of_page):
+    proxy = start(
+        TcpServer(lambda sock: sock.sendall(b"HTTP/1.1 %b\r\n\r\n%b" % (start_of_page, read_head(sock))))
+    )
+    reply = ask(relay_over(start, proxy), LAST_GET)
+    assert b"X-Egress-Error: exit_" in reply
+    assert b"Basic" not in reply
+
+
 def test_a_slow_server_is_waited_for_while_the_exit_answers_checks(start):
     pings = []
 

@@ -1,11 +1,9 @@
 """The explicit front, with real clients, through Squid and tinyproxy."""
 
-import base64
 import hashlib
 import http.client
 import ssl
 from contextlib import closing
-from urllib.parse import unquote
 
 import pytest
 
@@ -147,8 +145,7 @@ def test_pipelined_requests_to_two_hosts_get_an_audit_line_each(start, parent, d
 def test_squids_refusals_are_named_and_its_error_pages_withheld(start, parent, direct_to_squid):
     assert refusal(direct_to_squid, f"partner.test:{FORBIDDEN_PORT}") == (403, "exit_403")
     assert refusal(direct_to_squid, f"partner.test:{unused_port()}") == (502, "exit_5xx")
-    page = unquote(curl(direct_to_squid, f"http://partner.test:{unused_port()}/").stdout)
-    assert base64.b64encode(f"{USER}:{PASSWORD}".encode()).decode() not in page
+    page = curl(direct_to_squid, f"http://partner.test:{unused_port()}/").stdout
     assert page.startswith("egress-relay: exit_5xx")
 
     site = start(WebServer())
