@@ -127,6 +127,10 @@ def test_more_stalled_tunnels_than_pipes_each_get_their_own_bytes(start):
     eventually(lambda: sockets_and_pipe_ends(relay)[1] == 2 * MOST_PIPES)
     for tunnel in tunnels[::4]:
         reset(tunnel)
+    audit(relay, len(tunnels[::4]))
+    with connect_through(relay.port, "partner.test:1") as newcomer:  # next in line for their pipes
+        newcomer.sendall(b"\xff")
+        assert read_all(newcomer) == content(255)
     for seed, tunnel in reversed(list(enumerate(tunnels))):
         assert seed % 4 == 0 or read_all(tunnel) == content(seed)
     assert relay.memory_bytes("VmHWM") < 40 * MB
@@ -165,15 +169,15 @@ def test_a_clients_reset_is_not_passed_on_as_a_clean_end(start):
 
 
 def test_urgent_data_does_not_stall_a_tunnel(start):
-    heard = []
-    relay = start(
-        egress_relay(UPSTREAM_PROXY=start(exit_that(lambda sock: heard.append(read_all(sock)))).address)
-    )
+    def read_two_mb(sock):
+        sock.sendall(b"same" if sock.recv(2 * MB, socket.MSG_WAITALL) == pattern(MB) * 2 else b"differs")
+
+    relay = start(egress_relay(UPSTREAM_PROXY=start(exit_that(read_two_mb)).address))
     with connect_through(relay.port, "partner.test:1") as tunnel:
         tunnel.sendall(pattern(MB))
         tunnel.send(b"!", socket.MSG_OOB)
         tunnel.sendall(pattern(MB))
-    assert eventually(lambda: heard) == [pattern(MB) * 2]
+        assert read_all(tunnel) == b"same"
 
 
 def test_1000_aborted_tunnels_leave_no_descriptor(start):
