@@ -29,6 +29,8 @@ KERNEL_ERRORS = (KernelError, NetlinkError, OSError)
 _PATROL, _SEARCH_AGAIN, _REPLAN, _STUCK = 0.5, 0.02, 5.0, 60.0
 # Lets a new flow's first packet go ahead of the sweep.
 _SWEEP_DELAY = 0.01
+# A pod answers the sweep's provocation at most twice a second, so a reset may need another try.
+_SWEEP_AGAIN, _SWEEPS = 0.6, 4
 
 
 class Agent:
@@ -46,8 +48,9 @@ class Agent:
         self._mtu = 0
         self._error = self._sweep_cause = self._secret_missing = ""
         self._held: set[int] = set()
-        # Indexes that the kernel's flows may carry: the plan's, and those not swept away yet.
-        self._indexes: set[int] = set(found)
+        # Indexes that the plan has dropped, but that flows may carry until they are swept away.
+        self._retired: set[int] = set(found)
+        self._sweeps_left = 0
         self._started = datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
         self._last_patrol = monotonic()
 
@@ -105,7 +108,6 @@ class Agent:
             self._order_failover(view, plan)
             return
         with metrics.APPLY_SECONDS.time():
-            self._indexes |= _indexes_of(plan)
             try:
                 restored = await self._routing.add(plan, mtu)
                 # A standby must translate before it can be given an address, but a route can come early.
@@ -113,8 +115,14 @@ class Agent:
                     self._order_failover(view, plan)
             finally:
                 # Also without a tunnel: the firewall is what keeps selected traffic from leaking.
-                self._firewall.apply(plan, mtu)
+                if self._firewall.apply(plan, mtu) and before is not None:
+                    disturbed.add("firewall")
             self._plan, self._mtu = plan, mtu
+            if "firewall" in disturbed or before is None or may_strand_flows(before, plan):
+                self._retired |= _indexes_of(before) - _indexes_of(plan)
+                self._sweep_cause = "repair" if "firewall" in disturbed else self._sweep_cause
+                self._sweeps_left = _SWEEPS
+                self._sweep_due.set()
             self._order_failover(view, plan)
             await self._routing.prune(plan)
         if disturbed:
@@ -122,9 +130,6 @@ class Agent:
         for part in disturbed & ({"firewall", "routing"} if restored else {"firewall"}):
             metrics.REPAIRS.labels(part).inc()
             log.warning("put back what another program changed", part=part)
-        if "firewall" in disturbed or before is None or may_strand_flows(before, plan):
-            self._sweep_cause = "repair" if "firewall" in disturbed else self._sweep_cause or "change"
-            self._sweep_due.set()
         selected = {pod.link for pod in plan.pods if pod.rules}
         metrics.PODS.labels("selected").set(len(selected))
         metrics.PODS.labels("unselected").set(len({pod.link for pod in plan.pods} - selected))
@@ -154,7 +159,7 @@ class Agent:
                 applied=tuple(stamp for stamp, indexes in plan.applied if unrouted.isdisjoint(indexes))
                 if plan
                 else (),
-                indexes=tuple(sorted(self._indexes)),
+                indexes=tuple(sorted(self._retired | _indexes_of(plan))),
                 owned=failover.owned,
                 failing=failover.failing,
                 silent=failover.silent,
@@ -182,17 +187,20 @@ class Agent:
         return self._plan
 
     async def keep_sweeping(self) -> None:
+        resetting = 0
         while True:
-            await self._sweep_due.next()
+            await self._sweep_due.next(_SWEEP_AGAIN if resetting and self._sweeps_left else None)
             await asyncio.sleep(_SWEEP_DELAY)
             cause, self._sweep_cause = self._sweep_cause or "change", ""
-            unused = self._indexes - _indexes_of(self._current_plan())
+            self._sweeps_left = max(self._sweeps_left - 1, 0)
+            unused = self._retired.copy()
             async for attempt in retrying("end stale flows", KERNEL_ERRORS):
                 with attempt:
-                    if ended := await sweep(self._current_plan, self._routing.routes):
-                        metrics.FLOWS_ENDED.labels(cause).inc(ended)
-                        log.info("ended flows", count=ended, cause=cause)
-            self._indexes -= unused - _indexes_of(self._current_plan())
+                    ended, resetting = await sweep(self._current_plan, self._routing.routes)
+            if ended:
+                metrics.FLOWS_ENDED.labels(cause).inc(ended)
+                log.info("ended flows", count=ended, cause=cause)
+            self._retired -= unused
             self._report()
 
     def collect_metrics(self) -> None:
@@ -205,5 +213,5 @@ class Agent:
             log.warning("cannot read the kernel's counters", error=str(error))
 
 
-def _indexes_of(plan: NodePlan) -> set[int]:
-    return {grant.index for grant in (*plan.slots.values(), *plan.served)}
+def _indexes_of(plan: NodePlan | None) -> set[int]:
+    return {grant.index for grant in (*plan.slots.values(), *plan.served)} if plan else set()

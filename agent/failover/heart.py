@@ -48,7 +48,8 @@ class Heart:
 
         self.socket = socket.socket(socket.AF_INET, socket.SOCK_DGRAM | socket.SOCK_NONBLOCK)
         self.socket.setsockopt(socket.IPPROTO_IP, socket.IP_TOS, _DSCP_CS6)
-        netlink.enlarge_receive_buffer(self.socket, 4 << 20)
+        # What waits for a dead peer's MAC counts against the send buffer, and must not crowd out the rest.
+        netlink.enlarge_buffers(self.socket, 16 << 20)
         self.socket.bind((self.own, self.port))
         self.link_events = netlink.Netlink(netlink.ROUTE, _LINK_EVENTS)
         self.link_events.setblocking(False)

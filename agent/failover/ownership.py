@@ -109,7 +109,8 @@ class Ownership:
     def hear_beacon(self, address: int, claim: Claim, now: float) -> None:
         """Beacons can be replayed, so they count only against a weaker claim of ours, and to stay yielded."""
         mine, rumour = self.owned.get(address), self._rumours.get(address)
-        if (mine and claim.strength > Claim(mine.epoch, self.me).strength) or (rumour and rumour[0] == claim):
+        to_match = Claim(mine.epoch, self.me) if mine else rumour[0] if rumour else None
+        if to_match and claim.strength >= to_match.strength:
             self._note_rumour(address, claim, now)
 
     def _note_rumour(self, address: int, claim: Claim, heard: float) -> None:

@@ -154,7 +154,7 @@ class Replicator:
         self.failed = 0
         self.events = netlink.Netlink(netlink.NETFILTER, _NEW_UPDATE_AND_DESTROY)
         netlink.attach_filter(self.events, _event_filter())
-        netlink.enlarge_receive_buffer(self.events, _EVENT_BUFFER)
+        netlink.enlarge_buffers(self.events, _EVENT_BUFFER)
         self.listener = socket.create_server((self.own, self.port))
         self.configure(orders)
 

@@ -53,7 +53,8 @@ class Firewall:
             self.legacy = Iptables()
         return self.legacy
 
-    def apply(self, plan: NodePlan, mtu: int) -> None:
+    def apply(self, plan: NodePlan, mtu: int) -> bool:
+        """Says whether anything had to be written afresh, so that flows may have slipped by."""
         modern, legacy = _rulesets(self.flavour, plan, mtu)
         accept = {family: iptables_rules.accept_rules(plan, family) for family in FAMILIES}
         if self._nftables and accept != self._accept:
@@ -62,12 +63,14 @@ class Firewall:
             )
             self._accept = accept
         # After a change of flavour, the new rules are in place before the old ones go.
+        rewritten = False
         if self._nftables and self.flavour != LEGACY:
-            self._nftables.apply(modern)
+            rewritten |= self._nftables.apply(modern)
         if iptables := self._legacy():
-            iptables.apply(legacy)
+            rewritten |= iptables.apply(legacy)
         if self._nftables and self.flavour == LEGACY:
-            self._nftables.apply(modern)
+            rewritten |= self._nftables.apply(modern)
+        return rewritten
 
     def disturbed(self) -> bool:
         """Whether apply has to run again."""

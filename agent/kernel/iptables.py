@@ -8,10 +8,11 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import iptc
 
+from agent.kernel.commands import run
 from agent.kernel.detect import loaded_tables
 from agent.kernel.ipsets import IpSets
 from agent.kernel.iptables_rules import CHAIN_PREFIX, Ruleset, Table
@@ -56,10 +57,10 @@ def _opened(place: Place) -> Iterator[Any]:
 
 
 @lru_cache(maxsize=16384)
-def _compile(family: int, table: Any, text: str) -> Any:
-    """A rule in the kernel's format. Cached, since python-iptables takes a millisecond over one."""
+def _compile(table: Any, text: str) -> Any:
+    """An IPv4 rule in the kernel's format. Cached, since python-iptables takes a millisecond over one."""
 
-    class Rule(iptc.Rule if family == 4 else iptc.Rule6):  # type: ignore[misc]
+    class Rule(iptc.Rule):  # type: ignore[misc]
         # Otherwise every table is loaded in search of a jump's chain.
         tables = (table,)
 
@@ -125,36 +126,67 @@ def _is_intact(table: Any, wanted: Table) -> bool:
     )
 
 
-def _rehook(table: Any, family: int, hook: str, wanted: Table) -> None:
-    while jump := next(
-        (each for each in _entries(table, hook) if _target(table, each).startswith(CHAIN_PREFIX)), None
-    ):
-        rule = _compile(family, table, f"-j {_target(table, jump)}")
-        table.delete_entry(hook, rule, (ctypes.c_ubyte * len(rule))(*[0xFF] * len(rule)))
-    if hook in wanted.first:
-        table.insert_entry(hook, _compile(family, table, f"-j {wanted.first[hook]}"), 0)
-    if hook in wanted.last:
-        table.append_entry(hook, _compile(family, table, f"-j {wanted.last[hook]}"))
+class Edit(NamedTuple):
+    """One line of iptables-restore."""
+
+    command: str
+    chain: str
+    rule: str = ""
 
 
-def _write(place: Place, old: Table, new: Table) -> None:
-    with _opened(place) as table:
-        present = _our_chains(table)
-        for chain in new.chains.keys() - present:
-            table.create_chain(chain)
-        for chain, rules in new.chains.items():
-            if chain not in present or old.chains.get(chain) != rules:
+def _edits(table: Any, old: Table, new: Table) -> Iterator[Edit]:
+    present = _our_chains(table)
+    yield from (Edit("-N", chain) for chain in new.chains if chain not in present)
+    for chain, rules in new.chains.items():
+        if chain not in present or old.chains.get(chain) != rules:
+            yield Edit("-F", chain)
+            yield from (Edit("-A", chain, rule) for rule in rules)
+    for hook in _misplaced_hooks(table, new):
+        targets = (_target(table, entry) for entry in _entries(table, hook))
+        yield from (Edit("-D", hook, f"-j {target}") for target in targets if target.startswith(CHAIN_PREFIX))
+        for command, jumps in (("-I", new.first), ("-A", new.last)):
+            if hook in jumps:
+                yield Edit(command, hook, f"-j {jumps[hook]}")
+    for command in ("-F", "-X"):
+        yield from (Edit(command, chain) for chain in present if chain not in new.chains)
+
+
+def _commit(table: Any, edits: list[Edit]) -> None:
+    for edit in edits:
+        match edit:
+            case Edit("-N", chain):
+                table.create_chain(chain)
+            case Edit("-F", chain):
                 table.flush_entries(chain)
-                for rule in rules:
-                    table.append_entry(chain, _compile(place[0], table, rule))
-        for hook in _misplaced_hooks(table, new):
-            _rehook(table, place[0], hook, new)
-        unwanted = [chain for chain in present if chain not in new.chains]
-        for chain in unwanted:
-            table.flush_entries(chain)
-        for chain in unwanted:
-            table.delete_chain(chain)
-        table.commit()
+            case Edit("-X", chain):
+                table.delete_chain(chain)
+            case Edit("-A", chain, rule):
+                table.append_entry(chain, _compile(table, rule))
+            case Edit("-I", chain, rule):
+                table.insert_entry(chain, _compile(table, rule), 0)
+            case Edit("-D", chain, rule):
+                entry = _compile(table, rule)
+                table.delete_entry(chain, entry, (ctypes.c_ubyte * len(entry))(*[0xFF] * len(entry)))
+    table.commit()
+
+
+def _write(changes: list[tuple[Place, Table, Table]]) -> bool:
+    """Says whether the tables were as we had left them."""
+    # libxtables can parse the rules of only one family in a process, so IPv6 goes through its own tool.
+    ipv6_lines, intact = [], True
+    with _xtables_lock():
+        for place, old, new in changes:
+            with _opened(place) as table:
+                if not _is_intact(table, old):
+                    old, intact = Table(), False
+                edits = list(_edits(table, old, new))
+                if edits and place[0] == 4:
+                    _commit(table, edits)
+                elif edits:
+                    ipv6_lines += [f"*{place[1]}", *(" ".join(edit) for edit in edits), "COMMIT\n"]
+    if ipv6_lines:
+        run("ip6tables-legacy-restore", "--noflush", f"--wait={_LOCK_SECONDS}", stdin="\n".join(ipv6_lines))
+    return intact
 
 
 class Iptables:
@@ -162,22 +194,28 @@ class Iptables:
         self._sets = IpSets()
         self._written: Ruleset | None = None
 
-    def apply(self, ruleset: Ruleset) -> None:
+    def apply(self, ruleset: Ruleset) -> bool:
+        """Says whether anything had to be written afresh."""
         written, self._written = self._written, None
         if written is None or written.sets != ruleset.sets:
             self._sets.fill(ruleset.sets)
             # A compiled rule holds its set's index, which a set of the same name may not have any more.
             _compile.cache_clear()
         leftovers = loaded_tables() if written is None else written.tables.keys()
-        with _xtables_lock():
-            for place in dict.fromkeys([*ruleset.tables, *leftovers]):
-                old, new = written and written.tables.get(place), ruleset.tables.get(place, Table())
-                if old != new:
-                    _write(place, old or Table(), new)
+        changes = [
+            (
+                place,
+                written.tables.get(place, Table()) if written else Table(),
+                ruleset.tables.get(place, Table()),
+            )
+            for place in dict.fromkeys([*ruleset.tables, *leftovers])
+        ]
+        intact = _write([(place, old, new) for place, old, new in changes if written is None or old != new])
         self._sets.destroy(
             (self._sets.sizes() if written is None else written.sets).keys() - ruleset.sets.keys()
         )
         self._written = ruleset
+        return written is None or not intact
 
     def disturbed(self) -> bool:
         """Legacy iptables sends no events, so this has to be polled."""

@@ -87,7 +87,7 @@ def _from_link(link: Link) -> str:
     if link.mac:
         return f"-m mac --mac-source {link.mac}"
     # -i compares names, which the next pod may get too. This program compares the link's index.
-    return f"-m bpf --bytecode '4,32 0 0 4294963208,21 0 1 {link.index},6 0 0 1,6 0 0 0'"
+    return f'-m bpf --bytecode "4,32 0 0 4294963208,21 0 1 {link.index},6 0 0 1,6 0 0 0"'
 
 
 class _Renderer:

@@ -13,7 +13,7 @@ FAMILY = {4: socket.AF_INET, 6: socket.AF_INET6}
 _ATTRIBUTE = struct.Struct("=HH")
 _NOOP, _ERROR, _DONE = 1, 2, 3
 _SOL_NETLINK, _CAP_ACK, _STRICT_CHECK = 270, 10, 12
-_SO_ATTACH_FILTER, _SO_RCVBUFFORCE = 26, 33
+_SO_ATTACH_FILTER, _SO_SNDBUFFORCE, _SO_RCVBUFFORCE = 26, 32, 33
 # Small enough for the send buffer, and for its errors to fit the receive buffer.
 _BATCH = 128
 
@@ -68,8 +68,9 @@ def attach_filter(sock: socket.socket, program: Sequence[tuple[int, int, int, in
     )
 
 
-def enlarge_receive_buffer(sock: socket.socket, size: int) -> None:
-    sock.setsockopt(socket.SOL_SOCKET, _SO_RCVBUFFORCE, size)
+def enlarge_buffers(sock: socket.socket, size: int) -> None:
+    for option in (_SO_SNDBUFFORCE, _SO_RCVBUFFORCE):
+        sock.setsockopt(socket.SOL_SOCKET, option, size)
 
 
 class Netlink(socket.socket):

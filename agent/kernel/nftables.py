@@ -86,7 +86,8 @@ class Nftables:
             return ""
         return " ".join(_LINK_IN_KEY.sub(" . :", self._run(f"list table {TABLE}")).split())
 
-    def apply(self, ruleset: Ruleset) -> None:
+    def apply(self, ruleset: Ruleset) -> bool:
+        """Says whether the table had to be written afresh."""
         if self._generation() != self._trusted:
             self.disturbed()
         written, self._written = self._written, None
@@ -98,6 +99,7 @@ class Nftables:
         if written != ruleset:
             self._trusted, self._listing = self._trusted + 1, ""
         self._written = ruleset
+        return written is None
 
     def _rewrite(self, ruleset: Ruleset) -> None:
         listing = self._list()

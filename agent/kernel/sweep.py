@@ -32,16 +32,17 @@ def _provoke(flow: Flow, mark: int) -> None:
         sock.sendto(packet, (socket.inet_ntop(family, flow.source), 0))
 
 
-async def sweep(current_plan: Callable[[], NodePlan], routes: Routes) -> int:
-    """Returns how many flows were ended. The plan may change while a large table is read."""
-    ended, own_addresses = 0, routes.own_addresses()
+async def sweep(current_plan: Callable[[], NodePlan], routes: Routes) -> tuple[int, int]:
+    """Returns how many flows were ended, and how many of all stale ones still await their reset.
+
+    The plan may change while a large table is read.
+    """
+    ended, resetting, own_addresses = 0, 0, routes.own_addresses()
     with netlink.Netlink(netlink.NETFILTER) as reader, netlink.Netlink(netlink.NETFILTER) as writer:
         for page in conntrack.pages(reader):
             plan = current_plan()
             refused, mask = plan.marks.of(REFUSE), plan.marks.mask
-            stale = [
-                flow for flow in page if is_stale(plan, flow, own_addresses) and flow.mark & mask != refused
-            ]
+            stale = [flow for flow in page if is_stale(plan, flow, own_addresses)]
             # A pod's open TCP connection keeps its entry, marked for a reset. Anything else starts afresh.
             to_reset = {
                 flow
@@ -54,9 +55,10 @@ async def sweep(current_plan: Callable[[], NodePlan], routes: Routes) -> int:
             )
             for flow in to_reset:
                 _provoke(flow, plan.marks.of(HOLD))
-            ended += len(stale)
+            ended += sum(flow.mark & mask != refused for flow in stale)
+            resetting += len(to_reset)
             await asyncio.sleep(0)
-    return ended
+    return ended, resetting
 
 
 def forget_flows(transit: AddressSet, marks: Marks, slots: Iterable[int]) -> None:

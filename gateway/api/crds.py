@@ -1,5 +1,7 @@
 """CustomResourceDefinitions, generated from the types. `make crds` writes them to crds/."""
 
+import sys
+from pathlib import Path
 from typing import Any
 
 import yaml
@@ -99,3 +101,8 @@ def files() -> dict[str, str]:
         + yaml.dump(definition(resource), Dumper=_PlainDumper, sort_keys=False, width=110)
         for resource in RESOURCES
     }
+
+
+if __name__ == "__main__":
+    for name, text in files().items():
+        Path(sys.argv[1], name).write_text(text)

@@ -193,6 +193,18 @@ class Lab:
         self.nodes[name] = node
         return node
 
+    def remove_node(self, node: Node) -> None:
+        for pod in [pod for pod in self.pods if pod.node is node]:
+            pod.delete()
+            self.pods.remove(pod)
+        node.stop_agent()
+        self.router.ip(f"link delete {node.name}")
+        node.destroy()
+        shutil.rmtree(node.folder)
+        self.api.request("DELETE", core.NODE.path(name=self.nodes.pop(node.name).name))
+        for other in self.nodes.values():
+            other.ip(*(f"route delete {cidr}" for cidr in node.pod_cidrs.values()))
+
     def add_namespace(self, name: str, labels: Labels | None = None) -> None:
         self.api.request("POST", core.NAMESPACE.path(), {"metadata": {"name": name, "labels": labels or {}}})
 
