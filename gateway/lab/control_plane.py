@@ -7,6 +7,7 @@ import secrets
 import ssl
 import subprocess
 import threading
+import time
 from ipaddress import ip_address
 from pathlib import Path
 
@@ -110,6 +111,7 @@ class Api:
     def __init__(self, host: Host, folder: Path) -> None:
         self._host, self._folder = host, folder
         self._lock = threading.Lock()
+        self._last_used = 0.0
         self._connection: http.client.HTTPSConnection | None = None
 
     def open(
@@ -134,7 +136,9 @@ class Api:
 
     def request(self, method: str, path: str, body: Json | None = None) -> Json:
         with self._lock:
-            connection, self._connection = self._connection or self._connect(), None
+            # The server closes a connection that has been idle for 90 s.
+            fresh, self._last_used = time.monotonic() - self._last_used < 60, time.monotonic()
+            connection, self._connection = (self._connection if fresh else None) or self._connect(), None
             response = self.open(method, path, body, connection)
             content = response.read()
             self._connection = connection
