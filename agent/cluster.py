@@ -4,9 +4,11 @@ import asyncio
 import base64
 from collections.abc import Collection, Mapping
 
+from agent.exits.settings import Secret, parse_secret
 from agent.plan.build import View
-from agent.plan.model import Link
+from agent.plan.model import Link, Surroundings
 from gateway.api import core
+from gateway.api.exits import EgressExit
 from gateway.api.gateway import EgressAddress, EgressGateway
 from gateway.api.model import API_VERSION, Json
 from gateway.api.network import KEY_SECRET, NETWORK_NAME, EgressNetwork, EgressNode, NodeStatus
@@ -39,12 +41,19 @@ class Cluster:
         self.caches, self._report_due = Caches(), Waker()
         add = self.caches.add
         self.pods = add(Source(core.POD, core.parse_pod, field_selector=f"spec.nodeName={node}"), changed)
+        self._nodes = add(Source(core.NODE, core.parse_node, field_selector=f"metadata.name={node}"), changed)
+        self._pod_cidrs: tuple[str, ...] = ()
         self._namespaces = add(Source(core.NAMESPACE, core.parse_labels), changed)
         self._networks = add(source_of(EgressNetwork), changed)
         self._gateways = add(source_of(EgressGateway), changed)
         self._records = add(source_of(EgressAddress), changed)
         self._policies = [add(_policy_source(kind), changed) for kind in (EgressPolicy, ClusterEgressPolicy)]
         self._secrets = add(Source(core.SECRET, _key, namespace, f"metadata.name={KEY_SECRET}"), changed)
+        self._exits = add(source_of(EgressExit), changed)
+        # Helm keeps whole releases in Secrets.
+        self._credentials = add(
+            Source(core.SECRET, parse_secret, namespace, "type!=helm.sh/release.v1"), changed
+        )
         self._reports = add(source_of(EgressNode, node), self._report_due)
         self._report: NodeStatus | None = None
 
@@ -52,21 +61,37 @@ class Cluster:
     def secret(self) -> bytes | None:
         return next(iter(self._secrets.items.values()), None)
 
-    def view(self, attachments: Mapping[str, tuple[str, Link]], held: Collection[int] = ()) -> View | None:
+    @property
+    def credentials(self) -> dict[str, Secret]:
+        return {key.partition("/")[2]: secret for key, secret in self._credentials.items.items()}
+
+    def view(
+        self,
+        attachments: Mapping[str, tuple[str, Link]],
+        surroundings: Surroundings,
+        held: Collection[int] = (),
+    ) -> View | None:
         """None until the controller has said what is inside the cluster."""
         network = self._networks.items.get(NETWORK_NAME)
         if network is None or not network.status.conditions:
             return None
+        # A Node can be deleted under running pods.
+        if self._node in self._nodes.items:
+            self._pod_cidrs = self._nodes.items[self._node].pod_cidrs
+        # Copies, since the caches change whenever the caller waits.
         return View(
             node=self._node,
             network=network,
-            gateways=self._gateways.items,
+            gateways=dict(self._gateways.items),
             policies=self._policies[0].items | self._policies[1].items,
-            records=self._records.items,
-            namespaces=self._namespaces.items,
-            pods=self.pods.items,
+            records=dict(self._records.items),
+            namespaces=dict(self._namespaces.items),
+            pods=dict(self.pods.items),
             attachments=attachments,
             held=held,
+            exits=dict(self._exits.items),
+            pod_cidrs=self._pod_cidrs,
+            surroundings=surroundings,
         )
 
     def report(self, status: NodeStatus) -> None:
@@ -80,9 +105,9 @@ class Cluster:
             await asyncio.sleep(_REPORT_DELAY)
             async for attempt in retrying("report to the controller"):
                 with attempt:
-                    await self._write_report()
+                    await self.write_report()
 
-    async def _write_report(self) -> None:
+    async def write_report(self) -> None:
         if self._report is None:
             return
         kind = EgressNode.KIND

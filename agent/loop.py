@@ -1,32 +1,39 @@
 """The agent's loop: build the plan, write it, keep it there, and report."""
 
 import asyncio
+from argparse import Namespace
+from contextlib import suppress
 from dataclasses import replace
 from datetime import UTC, datetime
 from time import monotonic
 
 import structlog
-from pyroute2 import NetlinkError
+from pyroute2.netlink.exceptions import NetlinkError
 
 from agent import metrics
 from agent.cluster import Cluster
+from agent.exits.supervisor import Exits
 from agent.failover.supervisor import Supervisor
 from agent.kernel import conntrack
+from agent.kernel.detect import survey
 from agent.kernel.firewall import Firewall
 from agent.kernel.netlink import KernelError
 from agent.kernel.routing import Routing
 from agent.kernel.sweep import sweep
 from agent.plan.build import Slots, View, build_plan
+from agent.plan.duties import failover_orders
 from agent.plan.flows import may_strand_flows
 from agent.plan.model import NodePlan
 from agent.pods import PodFinder
+from agent.state import StateFile
 from gateway.api.network import NodeStatus
 from gateway.kube.cache import Waker
-from gateway.kube.client import retrying
+from gateway.kube.client import TRANSIENT, retrying
 
 log = structlog.get_logger()
 KERNEL_ERRORS = (KernelError, NetlinkError, OSError)
 _PATROL, _SEARCH_AGAIN, _REPLAN, _STUCK = 0.5, 0.02, 5.0, 60.0
+_RESUME_AFTER, _SURVEY_EVERY = 3.0, 10.0
 # Lets a new flow's first packet go ahead of the sweep.
 _SWEEP_DELAY = 0.01
 # A pod answers the sweep's provocation at most twice a second, so a reset may need another try.
@@ -35,17 +42,25 @@ _SWEEP_AGAIN, _SWEEPS = 0.6, 4
 
 class Agent:
     def __init__(
-        self, cluster: Cluster, finder: PodFinder, routing: Routing, firewall: Firewall, changed: Waker
+        self,
+        cluster: Cluster,
+        finder: PodFinder,
+        routing: Routing,
+        firewall: Firewall,
+        changed: Waker,
+        options: Namespace,
     ) -> None:
         self._cluster, self._finder, self._routing, self._firewall = cluster, finder, routing, firewall
         self._changed, self._sweep_due = changed, Waker()
-        self.failover = Supervisor(self._failover_changed)
+        self.failover = Supervisor(self._failover_changed, StateFile(options.state_dir / "failover.json"))
+        self.exits = Exits(self._report, options.drain_seconds)
         found = routing.read_slots()
         self._slots = Slots(routing.layout.marks, found, max(found.values(), default=0))
         # The plan that the kernel holds, and whether it may have been tampered with.
         self._plan: NodePlan | None = None
         self._disturbed: set[str] = set()
         self._mtu = 0
+        self._surroundings, self._surveyed = survey(routing.routes), monotonic()
         self._error = self._sweep_cause = self._secret_missing = ""
         self._held: set[int] = set()
         # Indexes that the plan has dropped, but that flows may carry until they are swept away.
@@ -57,15 +72,26 @@ class Agent:
     def health(self) -> str:
         return "the agent's loop is stuck" if monotonic() - self._last_patrol > _STUCK else ""
 
+    @property
+    def _problem(self) -> str:
+        return self._error or self._firewall.error or self.failover.error or self.exits.error
+
     def readiness(self) -> str:
-        if problem := self._error or self.failover.error or self._secret_missing:
+        if problem := self._problem or self._secret_missing:
             return problem
         if self._plan is None or self._plan.node is None:
             return "waiting for the API server and the controller"
+        if self.exits.starting:
+            return "starting the relay"
         return "listening for the other gateway nodes" if self.failover.listening else ""
 
     async def keep_applying(self) -> None:
-        await self._cluster.caches.synced()
+        try:
+            async with asyncio.timeout(_RESUME_AFTER):
+                await self._cluster.caches.synced()
+        except TimeoutError:
+            self.failover.resume()
+            await self._cluster.caches.synced()
         search_delay = _SEARCH_AGAIN
         while True:
             async for attempt in retrying("program the kernel", KERNEL_ERRORS):
@@ -76,13 +102,17 @@ class Agent:
 
     async def _reconcile(self) -> None:
         self._held = self.failover.held
-        view = self._cluster.view(self._finder.find(self._cluster.pods.items), self._held)
+        if monotonic() - self._surveyed > _SURVEY_EVERY:
+            self._surroundings, self._surveyed = survey(self._routing.routes), monotonic()
+        view = self._cluster.view(self._finder.find(self._cluster.pods.items), self._surroundings, self._held)
         if view is None:
             # What an earlier plan wrote stays in force, and is still repaired.
             plan = self._plan
         else:
             plan, self._slots = build_plan(view, self._slots)
         try:
+            if view and plan:
+                await self.exits.configure(view, plan, self._cluster.credentials)
             if plan is not None:
                 await self._apply(view, plan)
             self._error = ""
@@ -94,6 +124,8 @@ class Agent:
         finally:
             self._report()
         self._finder.save()
+        if view:
+            self.failover.save()
 
     async def _apply(self, view: View | None, plan: NodePlan) -> None:
         before, mtu = self._plan, self._routing.underlay_mtu(plan)
@@ -137,9 +169,11 @@ class Agent:
     def _order_failover(self, view: View | None, plan: NodePlan) -> None:
         secret = self._cluster.secret
         self._secret_missing = "" if secret else "waiting for the controller to create the heartbeat Secret"
-        if view and secret:
+        if plan.node is None:
+            self.failover.stop()
+        elif view and secret:
             tables = {grant.index: self._routing.layout.table(slot) for slot, grant in plan.slots.items()}
-            self.failover.configure(view, plan, tables, self._routing.device, secret)
+            self.failover.configure(failover_orders(view, plan, tables), self._routing.device, secret)
 
     def _failover_changed(self) -> None:
         if self._held != self.failover.held:
@@ -150,24 +184,26 @@ class Agent:
         plan, failover = self._plan, self.failover
         if plan is None and not self._error:
             return
-        unrouted = failover.unrouted
+        unrouted, applied = failover.unrouted, plan.applied if plan and not self.exits.starting else ()
         self._cluster.report(
             NodeStatus(
                 firewall=self._firewall.flavour,
                 started=self._started,
-                error=self._error or failover.error or (plan.error if plan else ""),
-                applied=tuple(stamp for stamp, indexes in plan.applied if unrouted.isdisjoint(indexes))
-                if plan
-                else (),
+                ipv6=self._surroundings.ipv6,
+                routers=self._surroundings.routers,
+                error=self._problem or (plan.error if plan else ""),
+                applied=tuple(stamp for stamp, indexes in applied if unrouted.isdisjoint(indexes)),
                 indexes=tuple(sorted(self._retired | _indexes_of(plan))),
                 owned=failover.owned,
                 failing=failover.failing,
                 silent=failover.silent,
+                exits=self.exits.reports(),
             )
         )
 
     async def keep_patrolling(self) -> None:
         """Looks for what other programs have removed."""
+        broken = False
         while True:
             self._last_patrol = monotonic()
             self._finder.look_for_folder()
@@ -180,6 +216,11 @@ class Agent:
                 self._disturbed.update(part for part, disturbed in parts.items() if disturbed)
                 if self._disturbed:
                     self._changed.set()
+            # Not at the first failure, which a retry may mend.
+            was_broken, broken = broken, bool(self._error or self._firewall.error)
+            self.failover.set_broken(was_broken and broken)
+            if self.exits.has_more_to_say or broken != was_broken:
+                self._report()
             await asyncio.sleep(_PATROL)
 
     def _current_plan(self) -> NodePlan:
@@ -203,14 +244,23 @@ class Agent:
             self._retired -= unused
             self._report()
 
-    def collect_metrics(self) -> None:
-        """Reads the kernel's counters, when someone asks for them."""
+    async def sign_off(self) -> None:
+        """Stop serving, and tell the controller if that is quick."""
+        self.failover.stop()
+        self._report()
+        with suppress(*TRANSIENT):
+            async with asyncio.timeout(1):
+                await self._cluster.write_report()
+
+    async def collect_metrics(self) -> str:
+        """Reads the kernel's counters and returns the relay's, when someone asks for them."""
         try:
             metrics.INSERT_FAILED.follow(conntrack.failed_inserts())
             if self._firewall.legacy:
                 metrics.UNSTEERABLE.follow(self._firewall.legacy.unsteerable_packets())
         except KERNEL_ERRORS as error:
             log.warning("cannot read the kernel's counters", error=str(error))
+        return await self.exits.metrics()
 
 
 def _indexes_of(plan: NodePlan | None) -> set[int]:

@@ -14,7 +14,7 @@ import structlog
 
 from agent.cluster import Cluster
 from agent.kernel import tunnel
-from agent.kernel.detect import LEGACY, NFTABLES, detect_firewall
+from agent.kernel.detect import LEGACY, NFTABLES, detect_firewall, survey
 from agent.kernel.firewall import Firewall, describe_firewall
 from agent.kernel.routing import Layout, Routing, describe_route
 from agent.kernel.sweep import forget_flows
@@ -22,6 +22,7 @@ from agent.loop import KERNEL_ERRORS, Agent
 from agent.plan.build import Slots, build_plan
 from agent.plan.model import Marks
 from agent.pods import PodFinder
+from agent.state import StateFile
 from gateway.api.errors import UserError
 from gateway.api.network import EgressNode
 from gateway.kube.cache import Waker
@@ -54,6 +55,7 @@ def _parse_options() -> argparse.Namespace:
     flags.option(
         "--cni-results", "/var/lib/cni/results", "where the runtime records pods' addresses", type=Path
     )
+    flags.option("--drain-seconds", 25, "how long relayed connections may go on after SIGTERM", type=positive)
     mode = flags.add_mutually_exclusive_group()
     mode.add_argument(
         "--dry-run", action="store_true", help="print what would be written, and change nothing"
@@ -82,18 +84,25 @@ def _sole_agent(state_dir: Path) -> Iterator[None]:
 
 def _parts(options: argparse.Namespace) -> tuple[Routing, PodFinder, str]:
     routing = Routing(Layout(options.rule_priority, options.first_table, Marks(options.mark_mask)))
-    finder = PodFinder(options.cni_results, options.state_dir / "links.json", routing.routes)
+    finder = PodFinder(options.cni_results, StateFile(options.state_dir / "links.json"), routing.routes)
     return routing, finder, detect_firewall() if options.firewall == "auto" else options.firewall
 
 
 async def _serve(options: argparse.Namespace) -> None:
+    with _sole_agent(options.state_dir):
+        agent = await _work(options)
+    # The lock and the ports are free by now, so the next agent need not wait for this.
+    await agent.exits.drain()
+
+
+async def _work(options: argparse.Namespace) -> Agent:
     async with connect() as client:
         routing, finder, flavour = _parts(options)
         changed = Waker()
         finder.watch(changed.set)
         finder.look_for_folder()
         cluster = Cluster(client, options.node_name, options.namespace, changed)
-        agent = Agent(cluster, finder, routing, Firewall(flavour), changed)
+        agent = Agent(cluster, finder, routing, Firewall(flavour), changed, options)
         log.info("starting", node=options.node_name, firewall=flavour)
         gc.freeze()
 
@@ -113,7 +122,8 @@ async def _serve(options: argparse.Namespace) -> None:
                     agent.keep_sweeping(),
                 )
             finally:
-                agent.failover.stop()
+                await agent.sign_off()
+    return agent
 
 
 async def _dry_run(options: argparse.Namespace) -> None:
@@ -126,7 +136,7 @@ async def _dry_run(options: argparse.Namespace) -> None:
                 await first_of(cluster.caches.synced(), cluster.caches.run(client, options.watch_seconds))
         except TimeoutError:
             raise UserError("cannot list the cluster's objects; the warnings above say why") from None
-    view = cluster.view(finder.find(cluster.pods.items))
+    view = cluster.view(finder.find(cluster.pods.items), survey(routing.routes))
     if view is None:
         raise UserError("the controller has not described the cluster yet; start egress-controller")
     plan, _ = build_plan(view, Slots(routing.layout.marks, routing.read_slots()))
@@ -139,6 +149,15 @@ async def _dry_run(options: argparse.Namespace) -> None:
 
 
 async def _cleanup(options: argparse.Namespace) -> None:
+    with _sole_agent(options.state_dir):
+        await _remove_everything(options)
+        for name in ("links.json", "failover.json", "lock"):
+            (options.state_dir / name).unlink(missing_ok=True)
+    with suppress(OSError):
+        options.state_dir.rmdir()
+
+
+async def _remove_everything(options: argparse.Namespace) -> None:
     routing, _, flavour = _parts(options)
     # Withdrawn first: the other nodes trust a node that they believe to be guarded.
     try:
@@ -152,21 +171,18 @@ async def _cleanup(options: argparse.Namespace) -> None:
     await routing.remove_all()
     Firewall(flavour).remove_all()
     forget_flows(transit, routing.layout.marks, slots)
-    (options.state_dir / "links.json").unlink(missing_ok=True)
 
 
 def main() -> None:
     options = _parse_options()
     configure_logs(options.log_level)
     try:
-        if options.dry_run:
-            asyncio.run(_dry_run(options))
-            return
-        with _sole_agent(options.state_dir):
-            asyncio.run(_cleanup(options) if options.cleanup else _serve(options))
-            if options.cleanup:
-                (options.state_dir / "lock").unlink()
-                with suppress(OSError):
-                    options.state_dir.rmdir()
+        asyncio.run(
+            _dry_run(options)
+            if options.dry_run
+            else _cleanup(options)
+            if options.cleanup
+            else _serve(options)
+        )
     except (UserError, *KERNEL_ERRORS) as error:
         sys.exit(f"error: {error}" + ("" if os.geteuid() == 0 else " (the agent must run as root)"))

@@ -7,21 +7,20 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
 
-import structlog
 from inotify_simple import INotify, flags
 
 from agent.kernel.routes import Routes
 from agent.plan.identity import CniResult, Memory, attach, holders, parse_cni_result
 from agent.plan.model import Link
+from agent.state import StateFile
 from gateway.api.core import Pod
 
-log = structlog.get_logger()
 _EVENTS = flags.CLOSE_WRITE | flags.MOVED_TO | flags.MOVED_FROM | flags.DELETE
 _DISCARD_PORT = 9
 
 
 class PodFinder:
-    def __init__(self, results: Path, state: Path, routes: Routes) -> None:
+    def __init__(self, results: Path, state: StateFile, routes: Routes) -> None:
         self._folder, self._state, self._routes = results, state, routes
         self._results: dict[str, CniResult] = {}
         self._inotify = INotify(nonblocking=True)
@@ -29,13 +28,9 @@ class PodFinder:
         self._on_change: Callable[[], None] = lambda: None
         # Whether some pod's link was not found, so that it is worth looking again soon.
         self.searching = False
-        self._memory: Memory = {}
-        self._saved: Memory = {}
-        with suppress(OSError, ValueError, KeyError, TypeError):
-            links = json.loads(state.read_text())["links"]
-            self._memory = self._saved = {
-                (address, sandbox): Link(index, mac) for address, sandbox, index, mac in links
-            }
+        self._memory: Memory = {
+            (address, sandbox): Link(index, mac) for address, sandbox, index, mac in state.load() or ()
+        }
 
     def watch(self, on_change: Callable[[], None]) -> None:
         self._on_change = on_change
@@ -92,18 +87,7 @@ class PodFinder:
 
     def save(self) -> None:
         """A restarted agent must not take a new pod's link for that of the address's last holder."""
-        if self._memory != self._saved:
-            links = [
-                [address, sandbox, link.index, link.mac] for (address, sandbox), link in self._memory.items()
-            ]
-            try:
-                self._state.parent.mkdir(parents=True, exist_ok=True)
-                draft = self._state.with_suffix(".new")
-                draft.write_text(json.dumps({"format": 1, "links": links}))
-                draft.replace(self._state)
-            except OSError as error:
-                log.warning("cannot save the pods' links", error=str(error))
-            self._saved = self._memory
+        self._state.save([[*key, link.index, link.mac] for key, link in self._memory.items()])
 
 
 def _interface_exists(name: str) -> bool:

@@ -8,6 +8,7 @@ from gateway.lab.nodes import LEGACY, NFTABLES
 PARTS = {
     "reaction": reaction.reaction,
     "throughput": throughput.throughput,
+    "repairs": failover.repairs,
     "outages": failover.outages,
     "load": failover.under_load,
     "replication": failover.replication,

@@ -16,7 +16,7 @@ from gateway.api.gateway import EgressAddress
 from gateway.lab.faults import filtering, frozen
 from gateway.lab.hosts import Host, wait_for
 from gateway.lab.lab import Lab, running
-from gateway.lab.nodes import Node, command
+from gateway.lab.nodes import LEGACY, Node, command
 from gateway.lab.scene import Scene
 from gateway.lab.traffic import OTHER_PARTNER, PARTNER, Download, Outage, dial, greeting, seen_as
 
@@ -69,6 +69,8 @@ def _keepalived(scene: Scene, interval: float) -> list[float]:
 
     def stop(node: Node) -> None:
         stacks[node.name].close()
+        for kind in ("pid", "vrrp_pid"):
+            (node.folder / kind).unlink()
         node.run("ip", "address", "delete", f"{_VIRTUAL}/32", "dev", "eth0", check=False)
 
     samples = []
@@ -129,6 +131,27 @@ def outages(firewall: str) -> Iterator[Row]:
                 hole = filtering(lab.router, f"ether saddr {mac} drop", "prerouting")
                 samples.append(_outage(pod, lambda: stack.enter_context(hole)))  # noqa: B023
         yield Row("uplink black-holed, with a target", milliseconds(samples), "", "2.5 s")
+
+
+def repairs(firewall: str) -> Iterator[Row]:
+    with running(firewall) as lab:
+        scene = Scene(lab)
+        scene.add_policy(egressIP=ADDRESS)
+        pod = scene.add_pod()
+        flush = (
+            "iptables-legacy -w -t nat -F EGW-TRANSLATE"
+            if firewall == LEGACY
+            else "nft flush map inet egress-gateway pods4"
+        )
+        damage = ["ip rule delete priority 105", "ip link delete egw0", flush]
+        samples = []
+        for step in damage * 7:
+            time.sleep(random.uniform(0.6, 1.1))
+            began = time.monotonic()
+            scene.worker.run(*step.split())
+            scene.wait_until_seen(pod, ADDRESS, timeout=0.01)
+            samples.append(time.monotonic() - began)
+        yield Row("repair of a removed rule, link or firewall entry", milliseconds(samples), "", "1 s")
 
 
 def _hold_connections(pod: Host, destinations: list[str], line: Connection) -> None:

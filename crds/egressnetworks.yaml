@@ -90,7 +90,7 @@ spec:
                 type: integer
               heartbeatPort:
                 default: 14790
-                description: The port for heartbeats (UDP) and connection copies (TCP).
+                description: The port for heartbeats (UDP), and for connection copies and the relay (TCP).
                 maximum: 65535
                 minimum: 1
                 type: integer
@@ -172,11 +172,6 @@ spec:
                     index:
                       description: Its number inside transit addresses.
                       type: integer
-                    podCIDRs:
-                      description: The pod ranges that are its alone.
-                      items:
-                        type: string
-                      type: array
                   required:
                   - name
                   - address

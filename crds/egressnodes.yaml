@@ -58,6 +58,15 @@ spec:
               error:
                 description: Why the agent cannot program the node, if so.
                 type: string
+              ipv6:
+                default: true
+                description: Whether its kernel has IPv6 switched on.
+                type: boolean
+              routers:
+                description: Its default routers, which no pool may hold.
+                items:
+                  type: string
+                type: array
               applied:
                 description: The policies in force for the node's pods, each with its generation and addresses.
                 items:
@@ -100,6 +109,32 @@ spec:
                 description: Fellow gateway nodes whose heartbeats do not arrive.
                 items:
                   type: string
+                type: array
+              exits:
+                description: The exits that the node checks, and those that its own traffic finds down.
+                items:
+                  description: What the node knows of an exit.
+                  properties:
+                    name:
+                      description: The EgressExit.
+                      type: string
+                    version:
+                      description: Its UID and generation.
+                      type: string
+                    passing:
+                      default: false
+                      description: Whether a check or a connection has got through.
+                      type: boolean
+                    reason:
+                      description: Why it fails, if it does.
+                      type: string
+                    message:
+                      description: The same, as a sentence.
+                      type: string
+                  required:
+                  - name
+                  - version
+                  type: object
                 type: array
             type: object
             description: The report.

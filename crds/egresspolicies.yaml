@@ -33,6 +33,10 @@ spec:
       type: string
       jsonPath: .spec.gateway
       priority: 0
+    - name: Exits
+      type: string
+      jsonPath: .spec.exits
+      priority: 1
     - name: Pods
       type: integer
       jsonPath: .status.selectedPods
@@ -193,6 +197,31 @@ spec:
                 maxLength: 253
                 pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
                 type: string
+              addressCount:
+                default: 1
+                description: 'Addresses per family. 0, with exits, needs no gateway: the proxy then sees each node''s
+                  own address.'
+                maximum: 1
+                minimum: 0
+                type: integer
+              exits:
+                description: EgressExits to send TCP through, in order of preference; other protocols are refused.
+                  Absent means direct.
+                items:
+                  maxLength: 253
+                  pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
+                  type: string
+                maxItems: 8
+                type: array
+              allowedHosts:
+                description: 'With exits, the only hosts that may be reached: example.com, *.example.com or an address,
+                  each with an optional :port. Absent means all.'
+                items:
+                  maxLength: 259
+                  pattern: ^((\*\.)?([A-Za-z0-9_-]{1,63}\.)*[A-Za-z_][A-Za-z0-9_-]{0,62}\.?|((25[0-5]|2[0-4][0-9]|1[0-9][0-9]|[1-9]?[0-9])\.){3}(25[0-5]|2[0-4][0-9]|1[0-9][0-9]|[1-9]?[0-9])|\[[0-9A-Fa-f:.]+\])(:([1-9][0-9]{0,3}|[1-5][0-9]{4}|6[0-4][0-9]{3}|65[0-4][0-9]{2}|655[0-2][0-9]|6553[0-5]))?$
+                  type: string
+                maxItems: 4096
+                type: array
             required:
             - selector
             type: object
@@ -200,6 +229,14 @@ spec:
             - fieldPath: .egressIPs
               message: set egressIP or egressIPs, not both
               rule: '!has(self.egressIP) || !has(self.egressIPs) || size(self.egressIPs) == 0'
+            - fieldPath: .addressCount
+              message: 0 needs exits, and rules out egressIP and egressIPs
+              rule: self.addressCount > 0 || (has(self.exits) && size(self.exits) > 0 && !has(self.egressIP) &&
+                (!has(self.egressIPs) || size(self.egressIPs) == 0))
+            - fieldPath: .allowedHosts
+              message: needs exits; without a proxy, use destinationCIDRs and a NetworkPolicy
+              rule: '!has(self.allowedHosts) || size(self.allowedHosts) == 0 || (has(self.exits) && size(self.exits)
+                > 0)'
             description: Which traffic leaves by which address.
           status:
             properties:
@@ -240,7 +277,12 @@ spec:
                 - type
                 x-kubernetes-list-type: map
               addresses:
-                description: The addresses that partners see.
+                description: The addresses that partners see, or that the exits do.
+                items:
+                  type: string
+                type: array
+              publicAddresses:
+                description: What partners see through the exits, as far as those declare it.
                 items:
                   type: string
                 type: array

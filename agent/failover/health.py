@@ -1,6 +1,8 @@
 """Turns probe results into a verdict on a node's way out. No I/O; time is an argument."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 PERIOD = 1.0
 RETRY = 0.25
@@ -8,6 +10,27 @@ RETRY = 0.25
 FAIL_AFTER = 1.2
 FRESH = 1.15
 _FIRST_PROBATION, _LONGEST_PROBATION, _FORGIVEN_AFTER = 2.0, 60.0, 300.0
+
+
+class Verdict(NamedTuple):
+    failing: bool
+    distrusted: bool
+    passed_at: float
+
+
+UNCHECKED, FAILED = Verdict(False, False, 0.0), Verdict(True, True, 0.0)
+
+
+def best(verdicts: Iterable[Verdict]) -> Verdict:
+    """Where any one passing is enough."""
+    failing, distrusted, passed_at = zip(*verdicts, strict=True)
+    return Verdict(all(failing), all(distrusted), max(passed_at))
+
+
+def worst(verdicts: Iterable[Verdict]) -> Verdict:
+    """Where all must pass."""
+    failing, distrusted, passed_at = zip((False, False, float("inf")), *verdicts, strict=True)
+    return Verdict(any(failing), any(distrusted), min(passed_at))
 
 
 @dataclass
@@ -22,6 +45,10 @@ class Health:
     _last_started: float = 0.0
     _recovered_at: float = float("-inf")
     _probation: float = _FIRST_PROBATION
+
+    @property
+    def verdict(self) -> Verdict:
+        return Verdict(self.failing, self.distrusted, self.passed_at)
 
     def start_probe(self, now: float) -> None:
         if self._unanswered_since is None:

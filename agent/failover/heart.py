@@ -14,13 +14,13 @@ from time import monotonic
 from typing import Any
 
 from agent.failover import reports, sealing
-from agent.failover.health import Health
+from agent.failover.health import FAILED, UNCHECKED, Health, Verdict, best, worst
 from agent.failover.ownership import Condition, Duty, Move, Ownership
-from agent.failover.pipe import Pipe
 from agent.failover.reports import Cause, Claim
 from agent.failover.uplinks import Poller, Uplinks
 from agent.kernel import netlink
 from agent.kernel.routes import Hop, Route, Routes
+from agent.pipe import Pipe
 
 _CLAIMS_PER_BEACON = 150
 _DATAGRAMS_PER_TURN = 512
@@ -39,11 +39,11 @@ class Heart:
         self.uplinks = Uplinks(self.poller, self.routes, self.on_beacon, self.on_next_hop)
         self.next_hop = Health()
         self.next_hop_asked = 0.0
-        # Verdicts on healthCheck.targets, by gateway: failing, distrusted, passed_at.
-        self.checks: dict[str, list[Any]] = {}
+        # On gateways' health check targets, and on exits.
+        self.checks: dict[str, Verdict] = {}
         self.written: dict[int, Route] = {}
         self.told: dict[str, Any] = {}
-        self.rejected = 0
+        self.rejected, self.broken = 0, False
         self.next_chores = self.next_survey = 0.0
 
         self.socket = socket.socket(socket.AF_INET, socket.SOCK_DGRAM | socket.SOCK_NONBLOCK)
@@ -101,15 +101,21 @@ class Heart:
         self.uplinks.survey(self.surveyed)
 
     def assess(self) -> None:
-        by_next_hop = [self.next_hop.failing, self.next_hop.distrusted, self.next_hop.passed_at]
-        verdicts = {
-            index: self.checks.get(self.duties[index]["gateway"], by_next_hop) for index in self.serving
-        }
-        self.machine.passed_at = {index: verdict[2] for index, verdict in verdicts.items()}
-        self.conditions = {
-            index: Condition(self.uplinks.has_carrier(self.packed[index]), *verdict[:2])
-            for index, verdict in verdicts.items()
-        }
+        by_next_hop = self.next_hop.verdict
+        self.conditions: dict[int, Condition] = {}
+        passed_at = {}
+        for index in self.serving:
+            duty = self.duties[index]
+            uplink = FAILED if self.broken else self.checks.get(duty["gateway"], by_next_hop)
+            exits = worst(
+                best(self.checks.get(check, UNCHECKED) for check in group) for group in duty["exits"]
+            )
+            self.conditions[index] = Condition(
+                self.uplinks.has_carrier(self.packed[index]), *uplink[:2], *exits[:2]
+            )
+            passed_at[index, Cause.HealthCheckFailed] = uplink.passed_at
+            passed_at[index, Cause.ExitUnreachable] = exits.passed_at
+        self.machine.passed_at = passed_at
         self.machine.set_conditions(self.conditions)
 
     def on_orders(self) -> None:
@@ -121,13 +127,16 @@ class Heart:
             case {"duties": _}:
                 self.configure(order)
             case {"checks": checks}:
-                self.checks = checks
+                self.checks = {name: Verdict(*verdict) for name, verdict in checks.items()}
                 self.assess()
             case {"copied": copied}:
                 self.machine.set_copied(map(tuple, copied))
             case {"rewrite": _}:
                 self.written.clear()
                 self.steer()
+            case {"broken": broken}:
+                self.broken = broken
+                self.assess()
             case {"leave": _}:
                 self.machine.leave()
 
@@ -234,7 +243,7 @@ class Heart:
             "unrouted": [
                 index
                 for index, duty in self.duties.items()
-                if duty["table"] and duty["table"] not in self.written
+                if duty["table"] and (duty["table"] not in self.written or index in machine.vacant)
             ],
             "listening": machine.listening,
             "silent": sorted(machine.peers.fellows - machine.peers.live) if not machine.listening else [],

@@ -18,6 +18,7 @@ STAGGER = 0.5
 LINGER = 5.0
 _PULL_AFTER, _OUTBID_AFTER = 2.0, 5.0
 _COPY_WAIT, _URGENT_COPY_WAIT = 5.0, 0.1
+_FAILURES = (Cause.HealthCheckFailed, Cause.ExitUnreachable)
 
 
 class Move(NamedTuple):
@@ -46,6 +47,8 @@ class Condition(NamedTuple):
     link: bool = True
     failing: bool = False
     distrusted: bool = False
+    exits_failing: bool = False
+    exits_distrusted: bool = False
 
 
 class Tenure(NamedTuple):
@@ -65,8 +68,10 @@ class Ownership:
         # The nodes that should have a copy of an address's connections.
         self.copy_to: dict[int, tuple[int, ...]] = {}
         self.lingering: dict[int, float] = {}
-        # When the latest health probe that passed began, per address.
-        self.passed_at: Mapping[int, float] = {}
+        # When the latest health probe that passed began, per address and kind of failure.
+        self.passed_at: Mapping[tuple[int, Cause], float] = {}
+        # Addresses that no live node has claimed for longer than a failover takes.
+        self.vacant: set[int] = set()
         self.listening = True
         self._duties: Mapping[int, Duty] = {}
         self._everyone: set[int] = set()
@@ -150,7 +155,7 @@ class Ownership:
         self._cut_off, self.listening = self.peers.is_cut_off(now), self.peers.is_listening(now)
         if self.listening:
             self._review_at = self.peers.listen_until
-        self.copy_to = {}
+        self.copy_to, self.vacant = {}, set()
         stances = {
             address: self._review_address(address, duty, now) for address, duty in self._duties.items()
         }
@@ -181,13 +186,9 @@ class Ownership:
         condition = self._conditions.get(address, Condition())
         if self._leaving or self._cut_off or not condition.link or self.me not in duty.ranking:
             return Fitness.OUT
-        return (
-            Fitness.FAILING
-            if condition.distrusted
-            else Fitness.LISTENING
-            if self.listening
-            else Fitness.READY
-        )
+        if condition.distrusted or condition.exits_distrusted:
+            return Fitness.FAILING if condition.distrusted else Fitness.NO_EXIT
+        return Fitness.LISTENING if self.listening else Fitness.READY
 
     def _strongest_other(self, address: int, others: Mapping[int, Stance], now: float) -> Claim | None:
         claims = [Claim(stance.epoch, node) for node, stance in others.items() if stance.owns]
@@ -222,6 +223,8 @@ class Ownership:
             return Stance(
                 True, tenure.epoch, fitness, generation, *self._offer(address, duty, others, fitness, now)
             )
+        if rival is None and self._lasted(("unowned", address), SLOW_PATIENCE, now):
+            self.vacant.add(address)
         if rival:
             self.owners[address] = rival.node
             if address in self.lingering:
@@ -248,7 +251,7 @@ class Ownership:
         able = [
             node
             for node in duty.ranking
-            if node in others and others[node].fitness in (Fitness.READY, Fitness.FAILING)
+            if node in others and others[node].fitness not in (Fitness.LISTENING, Fitness.OUT)
         ]
         return sorted(able, key=lambda node: others[node].fitness)
 
@@ -291,8 +294,8 @@ class Ownership:
         if stance.successor == self.me:
             # Unless we have passed since the owner began to fail, the target itself may be down.
             if (
-                stance.cause != Cause.HealthCheckFailed
-                or self.passed_at.get(address, -NEVER) > now - health.FRESH
+                stance.cause not in _FAILURES
+                or self.passed_at.get((address, stance.cause), -NEVER) > now - health.FRESH
             ):
                 self._claim(address, stance.cause)
             else:
@@ -310,20 +313,22 @@ class Ownership:
         candidates = self._candidates(duty, others)
         if not candidates:
             return 0, Cause.Assigned
-        standby, move = candidates[0], duty.move
+        standby, move, condition = candidates[0], duty.move, self._conditions.get(address, Condition())
         if move and not (self.owned[address].epoch <= move.epoch and move.node in candidates):
             move = None
         if move and others[move.node].fitness <= fitness:
             successor, cause = move.node, move.cause
         elif fitness == Fitness.OUT:
             successor, cause = standby, Cause.Shutdown if self._leaving else Cause.NodeUnselected
-        elif self._conditions.get(address, Condition()).failing and others[standby].fitness == Fitness.READY:
+        elif condition.failing and others[standby].fitness < Fitness.FAILING:
             successor, cause = standby, Cause.HealthCheckFailed
+        elif condition.exits_failing and others[standby].fitness == Fitness.READY:
+            successor, cause = standby, Cause.ExitUnreachable
         else:
             self.copy_to[address] = (standby,)
             return 0, Cause.Assigned
         self.copy_to[address] = tuple(dict.fromkeys((standby, successor)))
-        wait = _URGENT_COPY_WAIT if cause == Cause.HealthCheckFailed else _COPY_WAIT
+        wait = _URGENT_COPY_WAIT if cause in _FAILURES else _COPY_WAIT
         if self._lasted(("copy", address, successor), wait, now) or (address, successor) in self._copied:
             return successor, cause
         return 0, Cause.Assigned

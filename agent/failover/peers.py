@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from itertools import islice
 
 from agent.failover.reports import Claim, Hearsay, Report, Stance
 
@@ -11,7 +12,7 @@ SLOW_BEAT, SLOW_PATIENCE = 1.0, 3.5
 # Covers the kernel's one-second ARP retry towards a peer.
 LISTEN = 1.2
 _ASK_AGAIN, _ASK_WHILE_CUT_OFF, _CUT_OFF_AFTER = 0.5, 0.1, 1.0
-_FULL_EVERY, _REPEATS, _WITNESSES = 1.0, 3, 5
+_FULL_EVERY, _REPEATS, _WITNESSES, _PER_TURN = 1.0, 3, 5, 64
 
 
 @dataclass(slots=True)
@@ -42,6 +43,9 @@ class Peers:
         self._version = self._repeats = self._turn = 0
         # Nodes that are owed a full report, and whether we want theirs too.
         self._answer: dict[int, bool] = {}
+        # Other nodes that are due a report, and whether in full. A few get theirs each turn, so that
+        # telling thousands cannot hold up a heartbeat.
+        self._owed: dict[int, bool] = {}
         self._next_beat = self._next_slow_beat = self._next_full = self._next_ask = now
         self._unanswered_since: float | None = None
         self._wants_evidence = False
@@ -57,6 +61,8 @@ class Peers:
         self.interval, self._patience = interval, patience
         self.known = {node: peer for node, peer in self.known.items() if node in everyone}
         self.live &= everyone
+        self._owed = {node: full for node, full in self._owed.items() if node in everyone}
+        self._answer = {node: asks for node, asks in self._answer.items() if node in everyone}
 
     def publish(self, stances: Mapping[int, Stance]) -> None:
         if stances != self._stances:
@@ -149,16 +155,21 @@ class Peers:
         if now >= self._next_beat and (self.fellows or self._repeats):
             full = self._repeats > 0 or now >= self._next_full
             self._next_full = now + _FULL_EVERY if full else self._next_full
-            # Fellows come first, since a handover waits for them.
-            for node in [*self.fellows, *self._everyone] if self._repeats else self.fellows:
+            for node in self.fellows:
                 reports[node] = self._report(node, full)
+            if self._repeats:
+                self._owed |= dict.fromkeys(self._everyone, True)
             self._repeats = max(self._repeats - 1, 0)
             self._next_beat = max(self._next_beat, now - self.interval / 2) + self.interval
         if now >= self._next_slow_beat:
             self._next_slow_beat = now + SLOW_BEAT
             for node in self._everyone if self._stances else ():
-                if node not in reports and node not in self.fellows:
-                    reports[node] = self._report(node, full=False)
+                self._owed.setdefault(node, False)
+        if self._owed:
+            for node in list(islice(self._owed, _PER_TURN)):
+                full = self._owed.pop(node)
+                if node not in self.fellows:
+                    reports[node] = self._report(node, full)
         probe = now >= self._next_ask and self._ask(now, reports)
         if self._answer:
             for node, asks in self._answer.items():
@@ -186,7 +197,7 @@ class Peers:
         self._next_ask = min(self._next_ask, now)
 
     def next_deadline(self) -> float:
-        deadline = min(self._next_ask, self._next_slow_beat)
+        deadline = -NEVER if self._owed else min(self._next_ask, self._next_slow_beat)
         if self.fellows or self._repeats:
             deadline = min(deadline, self._next_beat)
         for node in self.live:

@@ -50,7 +50,7 @@ async def probe(target: str) -> bool:
     return False
 
 
-async def keep_checking(targets: tuple[str, ...], health: Health, on_news: Callable[[], None]) -> None:
+async def keep_checking(targets: list[str], health: Health, on_news: Callable[[], None]) -> None:
     async def attempt(target: str, started: float) -> None:
         if await probe(target) and started > health.passed_at:
             health.passed(started, monotonic())

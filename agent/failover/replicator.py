@@ -16,10 +16,10 @@ from typing import Any
 
 from agent.failover import copies
 from agent.failover.copies import Change, Intake, Scope
-from agent.failover.pipe import Pipe
 from agent.failover.stream import TIMEOUT, Stream
 from agent.kernel import conntrack, netlink
 from agent.kernel.conntrack import Key
+from agent.pipe import Pipe
 from gateway.api.transit import address_index
 
 _BEGIN, _CHANGES, _END = b"B", b"C", b"E"

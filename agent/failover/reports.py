@@ -12,8 +12,10 @@ class Fitness(IntEnum):
     READY = 0
     # It has just started or come back, and waits to hear who owns what.
     LISTENING = 1
-    FAILING = 2
-    OUT = 3
+    # Its way out works, but it cannot reach the exits that the address's policies use.
+    NO_EXIT = 2
+    FAILING = 3
+    OUT = 4
 
 
 class Cause(IntEnum):
@@ -30,6 +32,7 @@ class Cause(IntEnum):
     NodeNotReady = 8
     Rebalanced = 9
     Requested = 10
+    ExitUnreachable = 11
 
 
 class Stance(NamedTuple):
@@ -89,7 +92,7 @@ def encode(report: Report) -> bytes:
     parts = [_HEAD.pack(round(report.patience * 1000), report.version, count, len(hearsay), report.asks)]
     if stances:
         parts += (
-            _STANCE.pack(address, s.epoch, s.generation, s.successor, s.owns << 7 | s.fitness << 5 | s.cause)
+            _STANCE.pack(address, s.epoch, s.generation, s.successor, s.owns << 7 | s.fitness << 4 | s.cause)
             for address, s in stances.items()
         )
     if hearsay:
@@ -105,7 +108,7 @@ def decode(data: bytes) -> Report:
     middle = _HEAD.size + max(count, 0) * _STANCE.size
     stances = {
         address: Stance(
-            flags >= 128, epoch, Fitness(flags >> 5 & 3), generation, successor, Cause(flags & 31)
+            flags >= 128, epoch, Fitness(flags >> 4 & 7), generation, successor, Cause(flags & 15)
         )
         for address, epoch, generation, successor, flags in _STANCE.iter_unpack(data[_HEAD.size : middle])
     }

@@ -10,12 +10,10 @@ from typing import Any
 import structlog
 
 from agent import metrics
-from agent.failover.child import Child
+from agent.child import Child
 from agent.failover.health import Health
 from agent.failover.probes import keep_checking
-from agent.plan.build import View
-from agent.plan.model import NodePlan
-from gateway.api.gateway import EgressAddress, Failover, by_index
+from agent.state import StateFile
 from gateway.api.network import Owned
 
 log = structlog.get_logger()
@@ -28,16 +26,15 @@ _NOT_MOVES = ("Assigned", "Restarted")
 
 
 class Supervisor:
-    def __init__(self, on_change: Callable[[], None]) -> None:
-        self._on_change = on_change
+    def __init__(self, on_change: Callable[[], None], state: StateFile) -> None:
+        self._on_change, self._state = on_change, state
         self._heart = Child("agent.failover.heart", self._heard_heart)
         self._replicator = Child("agent.failover.replicator", self._heard_replicator)
-        self._checks: dict[str, tuple[tuple[str, ...], Health, asyncio.Task[None]]] = {}
+        self._checks: dict[str, tuple[list[str], Health, asyncio.Task[None]]] = {}
         self._keys: list[str] = []
         self._key_changed = float("-inf")
-        self._plan: NodePlan | None = None
-        self._records: dict[int, EgressAddress] = {}
-        self._common: dict[str, Any] = {}
+        self._orders: dict[str, Any] = {}
+        self._addresses: dict[int, str] = {}
         self._epochs: dict[int, int] = {}
         self._copied: list[list[int]] = []
 
@@ -48,7 +45,7 @@ class Supervisor:
     @property
     def unrouted(self) -> set[int]:
         """Addresses that local pods use, and whose owner we have not heard."""
-        return set(self._heart.state.get("unrouted", self._records))
+        return set(self._heart.state.get("unrouted", self._addresses))
 
     @property
     def failing(self) -> tuple[str, ...]:
@@ -63,7 +60,7 @@ class Supervisor:
         return bool(self._heart.state.get("listening", True))
 
     def _names(self) -> dict[int, str]:
-        return {peer.index: peer.name for peer in self._plan.peers} if self._plan else {}
+        return dict(self._orders.get("names", ()))
 
     @property
     def silent(self) -> tuple[str, ...]:
@@ -81,13 +78,13 @@ class Supervisor:
         }
         return tuple(
             Owned(
-                address=str(self._records[index].address),
+                address=self._addresses[index],
                 epoch=epoch,
                 cause=cause,
                 standby=standbys.get(index, ""),
             )
             for index, epoch, cause, _ in sorted(self._heart.state.get("owned", ()))
-            if index in self._records
+            if index in self._addresses
         )
 
     def _key_ring(self, secret: bytes) -> list[str]:
@@ -97,115 +94,83 @@ class Supervisor:
         age = now - self._key_changed
         return self._keys if age < _SIGN_WITH_OLD else self._keys[::-1] if age < _ACCEPT_OLD else [key]
 
-    def configure(
-        self, view: View, plan: NodePlan, tables: Mapping[int, int], device: int, secret: bytes
-    ) -> None:
-        """`tables` has the routing table of each address index that local pods use."""
-        self._plan = plan
-        if plan.node is None:
-            self.stop()
-            return
-        index_of = {peer.name: peer.index for peer in plan.peers}
-        self._records = {
-            index: record
-            for index, record in sorted(by_index(view.records.values()).items())
-            if record.spec.nodes and (index in tables or index in plan.served_by_index)
-        }
-        duties = []
-        for index, record in self._records.items():
-            spec, gateway = record.spec, view.gateways.get(record.spec.gateway)
-            timing = gateway.spec.failover if gateway else Failover()
-            duties.append(
-                {
-                    "index": index,
-                    "address": str(record.address),
-                    "gateway": spec.gateway,
-                    "table": tables.get(index, 0),
-                    "ranking": [index_of[name] for name in spec.nodes if name in index_of],
-                    "generation": record.metadata.generation,
-                    "holder": index_of.get(record.status.node, 0),
-                    "epoch": record.status.epoch,
-                    "move": spec.move
-                    and [index_of.get(spec.move.node, 0), spec.move.epoch, spec.move.reason],
-                    "interval": timing.heartbeat_interval_ms / 1000,
-                    "missed": timing.missed_heartbeats,
-                }
-            )
-        self._common = {
-            "me": plan.node.index,
-            "address": plan.node.address,
-            "port": plan.network.heartbeat_port,
-            "keys": self._key_ring(secret),
-            "peers": [[peer.index, peer.address] for peer in plan.peers],
-        }
-        self._heart.configure(self._common | {"device": device, "duties": duties})
+    def configure(self, orders: dict[str, Any], device: int, secret: bytes) -> None:
+        self._follow(orders | {"device": device, "keys": self._key_ring(secret)})
+
+    def save(self) -> None:
+        self._state.save(self._orders)
+
+    def resume(self) -> None:
+        """Go on with the last agent's orders, for want of an API server. The kernel still holds its plan."""
+        if orders := self._state.load():
+            log.warning("the API server does not answer; failover goes on with the last known addresses")
+            self._follow(orders)
+
+    @property
+    def _identity(self) -> object:
+        return self._orders["me"], self._orders["address"], self._orders["port"]
+
+    def _follow(self, orders: dict[str, Any]) -> None:
+        self._orders, self._addresses = orders, {duty["index"]: duty["address"] for duty in orders["duties"]}
+        self._heart.configure(orders, self._identity)
         self._order_replicator()
-        serving = {self._records[grant.index].spec.gateway for grant in plan.served} & view.gateways.keys()
-        self._check({name: view.gateways[name].spec.health_check.targets for name in serving})
+        self._check(orders["targets"])
 
     def rewrite_routes(self) -> None:
         self._heart.order("rewrite", {"rewrite": True}, again=True)
 
+    def set_broken(self, broken: bool) -> None:
+        """A node that cannot be programmed counts as failing, and hands over to any that is not."""
+        self._heart.order("broken", {"broken": broken})
+
     def _order_replicator(self) -> None:
-        plan, state = self._plan, self._heart.state
-        if plan is None:
-            return
+        orders, state = self._orders, self._heart.state
         shared = [
-            grant
-            for grant in plan.served
-            if self._records[grant.index].spec.nodes != (plan.node and plan.node.name,)
+            duty for duty in orders.get("duties", ()) if duty["served"] and duty["ranking"] != [orders["me"]]
         ]
         if not shared:
             self._replicator.stop()
             self._heard_replicator()
             return
         self._replicator.configure(
-            self._common
+            {key: orders[key] for key in ("address", "port", "keys", "peers", "transit")}
             | {
-                "transit": [str(plan.network.transit.network(family)) for family in (4, 6)],
-                "addresses": [[grant.index, str(grant.address)] for grant in shared],
+                "addresses": [[duty["index"], duty["address"]] for duty in shared],
                 "owned": sorted(self._epochs),
                 "lingering": state.get("lingering", []),
                 "copy_to": state.get("copy_to", []),
-            }
+            },
+            self._identity,
         )
 
-    def _check(self, wanted: Mapping[str, tuple[str, ...]]) -> None:
+    def _check(self, wanted: Mapping[str, list[str]]) -> None:
         for name, (targets, _, task) in list(self._checks.items()):
             if wanted.get(name) != targets:
                 task.cancel()
                 del self._checks[name]
         for name, targets in wanted.items():
-            if targets and name not in self._checks:
+            if name not in self._checks:
                 # Until a probe has passed, this node is no reason to move anything.
                 health = Health(passed_at=0.0)
-                self._checks[name] = (
-                    targets,
-                    health,
-                    asyncio.create_task(keep_checking(targets, health, self._order_checks)),
-                )
+                task = asyncio.create_task(keep_checking(targets, health, self._order_checks))
+                self._checks[name] = targets, health, task
         self._order_checks()
 
     def _order_checks(self) -> None:
-        verdicts = {
-            name: [health.failing, health.distrusted, health.passed_at]
-            for name, (_, health, _) in self._checks.items()
-        }
+        verdicts = {name: health.verdict for name, (_, health, _) in self._checks.items()}
         self._heart.order("checks", {"checks": verdicts})
 
     def _heard_heart(self) -> None:
         state = self._heart.state
         before, self._epochs = self._epochs, {index: epoch for index, epoch, _, _ in state.get("owned", ())}
         for index, epoch, cause, gap in state.get("owned", ()):
-            if index not in before and index in self._records:
-                log.info(
-                    "serving address", address=self._records[index].spec.address, cause=cause, epoch=epoch
-                )
+            if index not in before and index in self._addresses:
+                log.info("serving address", address=self._addresses[index], cause=cause, epoch=epoch)
                 if cause not in _NOT_MOVES:
                     metrics.MOVES.labels(cause).inc()
                     metrics.MOVE_SECONDS.labels(cause).observe(gap)
-        for index in (before.keys() - self._epochs.keys()) & self._records.keys():
-            log.info("no longer serving address", address=self._records[index].spec.address)
+        for index in (before.keys() - self._epochs.keys()) & self._addresses.keys():
+            log.info("no longer serving address", address=self._addresses[index])
         metrics.OWNED.set(len(self._epochs))
         metrics.REJECTED.follow(state.get("rejected", 0))
         self._order_replicator()
@@ -237,7 +202,7 @@ class Supervisor:
             await asyncio.sleep(_AFTER_HANDOVER)
 
     def stop(self) -> None:
-        self._plan, self._epochs = None, {}
+        self._orders, self._epochs, self._addresses = {}, {}, {}
         self._check({})
         self._heart.stop()
         self._replicator.stop()

@@ -68,7 +68,8 @@ class Uplinks:
 
     def survey(self, addresses: list[bytes]) -> None:
         """Find each address's link. A link that has lost its routes with its carrier keeps its addresses."""
-        hop = self._routes.next_hop() if addresses else None
+        hops = self._routes.next_hops() if addresses else []
+        hop = next((each for each in hops if len(each[1]) == 4), None)
         indexes = {}
         for address in addresses:
             towards, before = self._routes.towards(str(ip_address(address))), self._link_of.get(address)

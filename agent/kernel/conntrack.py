@@ -110,6 +110,14 @@ def pages(sock: Netlink) -> Iterator[list[Flow]]:
         yield [parse(body) for body in page if body[0] in _TUPLES]
 
 
+def find(sock: Netlink, key: Key) -> Flow | None:
+    """The entry that has this as either of its directions."""
+    try:
+        return parse(sock.ask(_GET, 0, key.header() + key.encode())[0])
+    except FileNotFoundError:
+        return None
+
+
 def creation(key: Key, address: bytes, port: int, seconds: int) -> Request:
     """An established entry whose source is translated to this address and port."""
     first = 1 if len(address) == 4 else 4

@@ -1,8 +1,11 @@
-"""Tells which firewall the host uses, without loading the other."""
+"""Finds out about the host: its routers, and which firewall it uses, without loading the other."""
 
+from ipaddress import ip_address
 from pathlib import Path
 
 from agent.kernel.commands import run
+from agent.kernel.routes import Routes
+from agent.plan.model import Surroundings
 
 NFTABLES, LEGACY = "nftables", "iptables-legacy"
 _HINTS = (":KUBE-IPTABLES-HINT", ":KUBE-KUBELET-CANARY")
@@ -34,4 +37,13 @@ def detect_firewall() -> str:
         choose_firewall(run("iptables-legacy-save"), run("iptables-nft-save"))
         if loaded_tables()
         else NFTABLES
+    )
+
+
+def survey(routes: Routes) -> Surroundings:
+    switch = Path("/proc/sys/net/ipv6/conf/default/disable_ipv6")
+    routers = (ip_address(router) for _, router in routes.next_hops())
+    return Surroundings(
+        ipv6=switch.exists() and switch.read_text().strip() == "0",
+        routers=tuple(sorted({str(router) for router in routers if not router.is_link_local})),
     )

@@ -1,5 +1,6 @@
 """The node's firewall as a whole: the chosen flavour, and what the other needs beside it."""
 
+from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 import structlog
@@ -37,8 +38,9 @@ class Firewall:
         self.flavour = flavour
         self.legacy: Iptables | None = None
         self._nftables: Nftables | None = None
-        self._accept: dict[int, tuple[str, ...]] = {}
-        self._accept_checked = 0
+        self._accept: dict[int, tuple[str, ...]] = dict.fromkeys(FAMILIES, ())
+        # Why the gateway's leg may not get through FORWARD. It stops nothing else.
+        self.error = ""
         try:
             self._nftables = Nftables()
         except KernelError as error:
@@ -56,12 +58,6 @@ class Firewall:
     def apply(self, plan: NodePlan, mtu: int) -> bool:
         """Says whether anything had to be written afresh, so that flows may have slipped by."""
         modern, legacy = _rulesets(self.flavour, plan, mtu)
-        accept = {family: iptables_rules.accept_rules(plan, family) for family in FAMILIES}
-        if self._nftables and accept != self._accept:
-            ensure_accept(
-                {family: rules for family, rules in accept.items() if rules != self._accept.get(family)}
-            )
-            self._accept = accept
         # After a change of flavour, the new rules are in place before the old ones go.
         rewritten = False
         if self._nftables and self.flavour != LEGACY:
@@ -70,16 +66,29 @@ class Firewall:
             rewritten |= iptables.apply(legacy)
         if self._nftables and self.flavour == LEGACY:
             rewritten |= self._nftables.apply(modern)
+        accept = {family: iptables_rules.accept_rules(plan, family) for family in FAMILIES}
+        if self._nftables and accept != self._accept:
+            before, self._accept = self._accept, accept
+            self._let_through(family for family in FAMILIES if accept[family] or before[family])
         return rewritten
+
+    def _let_through(self, families: Iterable[int]) -> None:
+        try:
+            ensure_accept({family: self._accept[family] for family in families})
+            self.error = ""
+        except KernelError as error:
+            self.error = (
+                f"cannot let egress traffic through FORWARD: {error}" if any(self._accept.values()) else ""
+            )
 
     def disturbed(self) -> bool:
         """Whether apply has to run again."""
         disturbed = self.legacy is not None and self.legacy.disturbed()
         if self._nftables:
             disturbed |= self._nftables.disturbed()
-            if self._nftables.foreign_changes != self._accept_checked:
-                self._accept_checked = self._nftables.foreign_changes
-                disturbed |= ensure_accept({family: rules for family, rules in self._accept.items() if rules})
+            if self._nftables.netlink.forward_changed:
+                self._nftables.netlink.forward_changed = False
+                self._let_through(family for family, rules in self._accept.items() if rules)
         return disturbed
 
     def remove_all(self) -> None:
@@ -87,4 +96,4 @@ class Firewall:
             iptables.apply(iptables_rules.Ruleset())
         if self._nftables:
             self._nftables.remove_all()
-            ensure_accept(dict.fromkeys(FAMILIES, ()))
+            self._let_through(FAMILIES)

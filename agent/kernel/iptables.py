@@ -8,6 +8,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import lru_cache
+from itertools import takewhile
 from typing import Any, NamedTuple
 
 import iptc
@@ -102,14 +103,26 @@ def _our_chains(table: Any) -> list[str]:
     return [chain.name for chain in table.chains if chain.name.startswith(CHAIN_PREFIX)]
 
 
+def _reach(table: Any, hook: str) -> int:
+    """How many of a chain's rules come before one that refuses everything."""
+
+    def refuses_all(entry: Any) -> bool:
+        header = bytes(entry.ip if hasattr(entry, "ip") else entry.ipv6)
+        bare = entry.target_offset == ctypes.sizeof(entry) and not any(header)
+        return bare and _target(table, entry) in ("DROP", "REJECT")
+
+    return sum(1 for _ in takewhile(lambda entry: not refuses_all(entry), _entries(table, hook)))
+
+
 def _misplaced_hooks(table: Any, wanted: Table) -> list[str]:
     misplaced = []
     for hook in ("PREROUTING", "INPUT", "FORWARD", "OUTPUT", "POSTROUTING"):
         targets = [_target(table, entry) for entry in _entries(table, hook)] if table.is_chain(hook) else []
         first, last = wanted.first.get(hook), wanted.last.get(hook)
         ours = [target for target in targets if target.startswith(CHAIN_PREFIX)]
+        reached = targets[: _reach(table, hook)] if last else []
         # What follows our accept in filter does no harm, and Calico too wants to be last there.
-        last_holds = not last or table.name == "filter" or targets[-1:] == [last]
+        last_holds = not last or last in (reached if table.name == "filter" else reached[-1:])
         if (
             ours != [name for name in (first, last) if name]
             or (first and targets[0] != first)
@@ -132,6 +145,11 @@ class Edit(NamedTuple):
     command: str
     chain: str
     rule: str = ""
+    # For -I, counted from 1.
+    place: int = 0
+
+    def __str__(self) -> str:
+        return f"{self.command} {self.chain} {self.place or ''} {self.rule}"
 
 
 def _edits(table: Any, old: Table, new: Table) -> Iterator[Edit]:
@@ -142,11 +160,13 @@ def _edits(table: Any, old: Table, new: Table) -> Iterator[Edit]:
             yield Edit("-F", chain)
             yield from (Edit("-A", chain, rule) for rule in rules)
     for hook in _misplaced_hooks(table, new):
-        targets = (_target(table, entry) for entry in _entries(table, hook))
+        targets = [_target(table, entry) for entry in _entries(table, hook)]
         yield from (Edit("-D", hook, f"-j {target}") for target in targets if target.startswith(CHAIN_PREFIX))
-        for command, jumps in (("-I", new.first), ("-A", new.last)):
-            if hook in jumps:
-                yield Edit(command, hook, f"-j {jumps[hook]}")
+        if hook in new.last:
+            others = sum(not target.startswith(CHAIN_PREFIX) for target in targets[: _reach(table, hook)])
+            yield Edit("-I", hook, f"-j {new.last[hook]}", others + 1)
+        if hook in new.first:
+            yield Edit("-I", hook, f"-j {new.first[hook]}", 1)
     for command in ("-F", "-X"):
         yield from (Edit(command, chain) for chain in present if chain not in new.chains)
 
@@ -162,8 +182,8 @@ def _commit(table: Any, edits: list[Edit]) -> None:
                 table.delete_chain(chain)
             case Edit("-A", chain, rule):
                 table.append_entry(chain, _compile(table, rule))
-            case Edit("-I", chain, rule):
-                table.insert_entry(chain, _compile(table, rule), 0)
+            case Edit("-I", chain, rule, place):
+                table.insert_entry(chain, _compile(table, rule), place - 1)
             case Edit("-D", chain, rule):
                 entry = _compile(table, rule)
                 table.delete_entry(chain, entry, (ctypes.c_ubyte * len(entry))(*[0xFF] * len(entry)))
@@ -183,7 +203,7 @@ def _write(changes: list[tuple[Place, Table, Table]]) -> bool:
                 if edits and place[0] == 4:
                     _commit(table, edits)
                 elif edits:
-                    ipv6_lines += [f"*{place[1]}", *(" ".join(edit) for edit in edits), "COMMIT\n"]
+                    ipv6_lines += [f"*{place[1]}", *map(str, edits), "COMMIT\n"]
     if ipv6_lines:
         run("ip6tables-legacy-restore", "--noflush", f"--wait={_LOCK_SECONDS}", stdin="\n".join(ipv6_lines))
     return intact

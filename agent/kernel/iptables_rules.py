@@ -6,8 +6,9 @@ from functools import lru_cache
 from hashlib import blake2s
 
 from agent.kernel import tunnel
-from agent.kernel.nftables_rules import rules_name
-from agent.plan.model import HOLD, REFUSE, Link, NodePlan, Rule
+from agent.kernel.nftables_rules import rules_name, slot_name
+from agent.plan.model import Link, NodePlan
+from agent.plan.rules import HOLD, REFUSE, RELAY, Rule
 from gateway.api.addresses import FAMILIES, AddressSet
 
 CHAIN_PREFIX, SET_PREFIX = "EGW-", "egw-"
@@ -83,6 +84,10 @@ def _set_of(addresses: AddressSet) -> tuple[str, tuple[str, ...]]:
     return SET_PREFIX + blake2s(repr(addresses).encode(), digest_size=8).hexdigest(), addresses.cidrs()
 
 
+def _slot_chain(verdict: int) -> str:
+    return CHAIN_PREFIX + slot_name(verdict).upper()
+
+
 def _from_link(link: Link) -> str:
     if link.mac:
         return f"-m mac --mac-source {link.mac}"
@@ -94,7 +99,9 @@ class _Renderer:
     def __init__(self, plan: NodePlan, family: int, ruleset: Ruleset) -> None:
         self.plan, self.family, self.ruleset = plan, family, ruleset
         self.transit, self.mask = plan.network.transit, plan.marks.mask
-        self.slots = [slot for slot, grant in sorted(plan.slots.items()) if grant.address.version == family]
+        self.slots = {
+            verdict: address for (verdict, of), address in plan.translations.items() if of == family
+        }
         self.served = [grant for grant in plan.served if grant.address.version == family]
         self.ports = f"{plan.network.tunnel_port},{plan.network.heartbeat_port}"
         self.peers = AddressSet.parse(peer.address for peer in plan.peers)
@@ -118,7 +125,7 @@ class _Renderer:
 
     def decisions(self, rules: tuple[Rule, ...], hold: str, refuse: str) -> Iterator[str]:
         for rule in (rule for rule in rules if rule.family == self.family):
-            verdict = {HOLD: hold, REFUSE: refuse}.get(rule.verdict, f"-g EGW-SLOT-{rule.verdict}")
+            verdict = {HOLD: hold, REFUSE: refuse}.get(rule.verdict, f"-g {_slot_chain(rule.verdict)}")
             for protocol in dict.fromkeys(ports.protocol for ports in rule.ports):
                 ranges = [
                     f"{p.first}:{p.last}" if p.last > p.first else str(p.first)
@@ -170,10 +177,15 @@ class _Renderer:
         # Last in PREROUTING, so that a Service's flows never get here. nat cannot drop; mangle does that.
         chains = self.classification(hold="-j RETURN", refuse="-j RETURN")
         for slot in self.slots:
-            chains[f"EGW-SLOT-{slot}"] = tuple(
+            chains[_slot_chain(slot)] = tuple(
                 f"-j {target} --set-xmark {self.mark(slot)}" for target in ("CONNMARK", "MARK")
             )
         chains["EGW-STEER"] = (
+            *(
+                f"-s {source} -i {tunnel.NAME} -p tcp -j DNAT --to-destination {self.plan.relay_endpoint(self.family)}"
+                for verdict, source in self.slots.items()
+                if verdict == RELAY
+            ),
             "-m addrtype --dst-type LOCAL -j RETURN",
             f"! -i {tunnel.NAME} -g EGW-CLASSIFY",
         )
@@ -183,8 +195,8 @@ class _Renderer:
                 for grant in self.served
             ),
             *(
-                f"-m connmark --mark {self.mark(slot)} -j SNAT --to-source {self.plan.transit_address(slot)}"
-                for slot in self.slots
+                f"-m connmark --mark {self.mark(slot)} -j SNAT --to-source {address}"
+                for slot, address in self.slots.items()
             ),
         )
         return Table(chains, first={"POSTROUTING": "EGW-TRANSLATE"}, last={"PREROUTING": "EGW-STEER"})
@@ -197,9 +209,10 @@ class _Renderer:
         )
         refuse, unmarked = f"-j MARK --set-xmark {self.mark(REFUSE)}", f"0x0/{self.mask:#x}"
         restore = f"-j CONNMARK --restore-mark --nfmask {self.mask:#x} --ctmask {self.mask:#x}"
+        connecting = f"-d {plan.relay_address(self.family)} -p tcp -m tcp --tcp-flags SYN SYN"
         chains = self.classification(hold="-j DROP", refuse="-g EGW-REFUSE")
         for slot in self.slots:
-            chains[f"EGW-SLOT-{slot}"] = (
+            chains[_slot_chain(slot)] = (
                 f"-m connmark --mark {self.mark(slot)} -j RETURN",
                 # A Service with outside endpoints: it was routed before its destination was known.
                 "-m conntrack --ctstate DNAT -g EGW-UNSTEERABLE",
@@ -215,7 +228,15 @@ class _Renderer:
                 *self.within(AddressSet.parse(str(grant.address) for grant in self.served), "dst", "-j DROP"),
                 *self.within(plan.pod_ranges, "src", f"-m connmark ! --mark {unmarked} {restore}"),
             ),
-            "EGW-INPUT": (f"{to_ours} -m conntrack ! --ctstate UNTRACKED -j DROP",),
+            "EGW-INPUT": (
+                f"{to_ours} -m conntrack ! --ctstate UNTRACKED -j DROP",
+                # With no listener a SYN would be refused. Dropped, it comes again once the next relay is there.
+                *(
+                    f"{connecting} {rest}"
+                    for rest in ("-m socket --transparent -j RETURN", "-j DROP")
+                    if RELAY in self.slots
+                ),
+            ),
             "EGW-GATEWAY": (
                 "-m conntrack --ctstate INVALID,UNTRACKED -j DROP",
                 "-m conntrack --ctstate SNAT -j RETURN",
@@ -230,7 +251,11 @@ class _Renderer:
                 f"-p {self.icmp} -m conntrack --ctstate RELATED -j RETURN",
                 "-g EGW-CLASSIFY",
             ),
-            "EGW-OWN-ERRORS": (f"-p {self.icmp} -m conntrack --ctstate RELATED --ctdir ORIGINAL {restore}",),
+            "EGW-OWN-PACKETS": (
+                # The relay's connections to exits.
+                f"-o {tunnel.NAME} -m conntrack --ctstate NEW {restore.replace('restore', 'save')}",
+                f"-p {self.icmp} -m conntrack --ctstate RELATED --ctdir ORIGINAL {restore}",
+            ),
             "EGW-INTO-TUNNEL": (
                 f"-j MARK --set-xmark {unmarked}",
                 f"-p tcp -m tcp --tcp-flags SYN SYN -j TCPMSS --set-mss {tunnel.segment_size(self.family, mtu)}",
@@ -240,6 +265,7 @@ class _Renderer:
             ),
             "EGW-GUARD": (
                 f"-o {tunnel.NAME} -g EGW-INTO-TUNNEL",
+                f"-m conntrack --ctrepldst {transit} --ctdir ORIGINAL -j DROP",
                 *self.within(
                     plan.pod_ranges,
                     "src",
@@ -252,7 +278,7 @@ class _Renderer:
             "PREROUTING": "RESUME",
             "INPUT": "INPUT",
             "FORWARD": "FORWARD",
-            "OUTPUT": "OWN-ERRORS",
+            "OUTPUT": "OWN-PACKETS",
             "POSTROUTING": "GUARD",
         }
         return Table(chains, first={hook: CHAIN_PREFIX + chain for hook, chain in hooks.items()})

@@ -3,14 +3,13 @@
 import ctypes
 import re
 
-from agent.kernel import netlink
 from agent.kernel.netlink import KernelError
+from agent.kernel.nftables_netlink import NAME, NftablesNetlink
 from agent.kernel.nftables_rules import Ruleset
 
-TABLE = "inet egress-gateway"
-_GET_GENERATION, _STATELESS_OUTPUT = 0xA10, 4
-# A listing shows a link by name while it exists and by index afterwards.
-_LINK_IN_KEY = re.compile(r' \. ("[^"]*"|\d+) :')
+TABLE = f"inet {NAME}"
+_POD_MAPS = ("pods4", "pods6", "bridged4", "bridged6")
+_MOST_POD_CHANGES = 256
 
 
 def transaction(old: Ruleset, new: Ruleset) -> str:
@@ -44,14 +43,27 @@ def transaction(old: Ruleset, new: Ruleset) -> str:
     return "".join(f"{command}\n" for command in [f"add table {TABLE}", *commands]) if commands else ""
 
 
+def _pod_changes(old: Ruleset, new: Ruleset) -> list[tuple[str, str, str]]:
+    """Deletions and then additions, if pods are all that differs."""
+    if old.chains != new.chains or any(
+        old.sets.get(name) != new.sets[name] for name in new.sets.keys() - _POD_MAPS
+    ):
+        return []
+    return [
+        (name, key, verdict if adding else "")
+        for adding, one, other in ((False, old, new), (True, new, old))
+        for name in one.sets.keys() & _POD_MAPS
+        for key, verdict in one.sets[name][1].items() - other.sets[name][1].items()
+    ]
+
+
 class Nftables:
-    """Calls libnftables in this process: starting `nft` would take most of a new pod's wait."""
+    """Calls libnftables in this process: starting `nft` would add several milliseconds."""
 
     def __init__(self) -> None:
         try:
             self._library = ctypes.CDLL("libnftables.so.1")
-            self._socket = netlink.Netlink(netlink.NETFILTER)
-            self._generation()
+            self.netlink = NftablesNetlink()
         except OSError as error:
             raise KernelError(
                 f"nftables is not usable ({error}); it needs libnftables, nf_tables and NET_ADMIN"
@@ -62,11 +74,8 @@ class Nftables:
         self._context = ctypes.c_void_p(self._library.nft_ctx_new(0))
         self._library.nft_ctx_buffer_output(self._context)
         self._library.nft_ctx_buffer_error(self._context)
-        self._library.nft_ctx_output_set_flags(self._context, _STATELESS_OUTPUT)
         self._written: Ruleset | None = None
-        # The generation up to which the table is known to be ours, and how it read then.
-        self._trusted, self._listing = 0, ""
-        self.foreign_changes = 0
+        self._run("list tables inet")
 
     def _run(self, commands: str) -> str:
         failed = self._library.nft_run_cmd_from_buffer(self._context, commands.encode())
@@ -76,29 +85,24 @@ class Nftables:
             raise KernelError(f"nftables refused: {' '.join(errors.split())[:400]}")
         return output
 
-    def _generation(self) -> int:
-        """Grows by one with every transaction on this node, whoever makes it."""
-        (body,) = self._socket.ask(_GET_GENERATION, 0, bytes(4))
-        return int.from_bytes(netlink.attributes(body, 4)[1])
-
     def _list(self) -> str:
-        if f"table {TABLE}\n" not in self._run("list tables inet"):
-            return ""
-        return " ".join(_LINK_IN_KEY.sub(" . :", self._run(f"list table {TABLE}")).split())
+        exists = f"table {TABLE}\n" in self._run("list tables inet")
+        return " ".join(self._run(f"list table {TABLE}").split()) if exists else ""
 
     def apply(self, ruleset: Ruleset) -> bool:
         """Says whether the table had to be written afresh."""
-        if self._generation() != self._trusted:
-            self.disturbed()
-        written, self._written = self._written, None
+        written = None if self.disturbed() else self._written
+        if written == ruleset:
+            return False
+        self._written = None
         if written is None:
-            self._trusted = self._generation()
             self._rewrite(ruleset)
-        elif commands := transaction(written, ruleset):
-            self._run(commands)
-        if written != ruleset:
-            self._trusted, self._listing = self._trusted + 1, ""
-        self._written = ruleset
+        elif 0 < len(changes := _pod_changes(written, ruleset)) <= _MOST_POD_CHANGES:
+            self.netlink.change_pods(changes)
+        else:
+            self._run(transaction(written, ruleset))
+        # One of them is ours.
+        self._written = ruleset if self.netlink.transactions() <= 1 else None
         return written is None
 
     def _rewrite(self, ruleset: Ruleset) -> None:
@@ -114,17 +118,9 @@ class Nftables:
             self._run(f"add table {TABLE}\ndelete table {TABLE}\n{transaction(Ruleset(), ruleset)}")
 
     def disturbed(self) -> bool:
-        """Whether another program may have changed the table."""
-        generation = self._generation()
-        self.foreign_changes += generation != self._trusted
-        if self._written is not None and (generation != self._trusted or not self._listing):
-            listing = self._list()
-            if generation == self._trusted:
-                self._listing = listing if self._generation() == generation else ""
-            elif listing and listing == self._listing:
-                self._trusted = generation
-            else:
-                self._written = None
+        """Whether another program has changed the table."""
+        if self.netlink.transactions():
+            self._written = None
         return self._written is None
 
     def remove_all(self) -> None:

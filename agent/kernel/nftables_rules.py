@@ -9,7 +9,8 @@ from functools import lru_cache
 from hashlib import blake2s
 
 from agent.kernel import tunnel
-from agent.plan.model import HOLD, REFUSE, NodePlan, Rule
+from agent.plan.model import NodePlan
+from agent.plan.rules import HOLD, REFUSE, RELAY, Rule
 from gateway.api.addresses import FAMILIES, AddressSet
 
 _IP = {4: "ip", 6: "ip6"}
@@ -32,6 +33,10 @@ def rules_name(rules: tuple[Rule, ...]) -> str:
     return blake2s(repr(rules).encode(), digest_size=6).hexdigest()
 
 
+def slot_name(verdict: int) -> str:
+    return "relay" if verdict == RELAY else f"slot{verdict}"
+
+
 def _braced(items: Iterable[object]) -> str:
     return "{ " + ", ".join(map(str, items)) + " }"
 
@@ -45,7 +50,7 @@ def _each_family(addresses: AddressSet, direction: str, rest: str) -> Iterator[s
 def _decisions(rules: tuple[Rule, ...]) -> tuple[str, ...]:
     lines = []
     for rule in rules:
-        verdict = {HOLD: "drop", REFUSE: "goto refuse"}.get(rule.verdict, f"goto slot{rule.verdict}")
+        verdict = {HOLD: "drop", REFUSE: "goto refuse"}.get(rule.verdict, f"goto {slot_name(rule.verdict)}")
         destinations = f"{_IP[rule.family]} daddr {_braced(rule.destinations.cidrs())}"
         for protocol in dict.fromkeys(ports.protocol for ports in rule.ports):
             ranges = (
@@ -98,14 +103,15 @@ def render(plan: NodePlan, mtu: int) -> Ruleset:
     _ports(table, plan)
     _classification(table, plan)
     _translation(table, plan)
+    _relay(table, plan)
 
     verdicts = {f"{plan.marks.of(REFUSE):#x}": "goto refuse"}
-    for slot in plan.slots:
+    for slot in dict.fromkeys(verdict for verdict, _ in plan.translations):
         mark = plan.marks.of(slot)
         route = f"meta mark set meta mark & {keep:#x} | {mark:#x} accept"
-        verdicts[f"{mark:#x}"] = f"goto slot{slot}"
+        verdicts[f"{mark:#x}"] = f"goto {slot_name(slot)}"
         table.chain(
-            f"slot{slot}",
+            slot_name(slot),
             [
                 f"ct mark & {mask:#x} == {mark:#x} {route}",
                 f"ct status & confirmed == 0 ct mark set ct mark & {keep:#x} | {mark:#x} {route}",
@@ -117,9 +123,11 @@ def render(plan: NodePlan, mtu: int) -> Ruleset:
     table.chain("resume", [f"ct mark & {mask:#x} vmap @verdicts"])
     table.chain("refuse", ["meta l4proto tcp reject with tcp reset", "reject with icmpx admin-prohibited"])
     table.chain(
-        "own_errors",
+        "own_packets",
         [
-            f"ct state related ct direction original ct mark & {mask:#x} != {plan.marks.of(REFUSE):#x} goto resume"
+            f"ct state related ct direction original ct mark & {mask:#x} != {plan.marks.of(REFUSE):#x} goto resume",
+            # The relay's connections to exits.
+            f'oifname "{tunnel.NAME}" ct direction original meta mark & {mask:#x} vmap @verdicts',
         ],
         "type route hook output priority -150",
     )
@@ -203,9 +211,9 @@ def _translation(table: Ruleset, plan: NodePlan) -> None:
         table.sets[f"transit{family}"] = (
             f"mark : ipv{family}_addr",
             {
-                f"{plan.marks.of(slot):#x}": str(plan.transit_address(slot))
-                for slot, grant in plan.slots.items()
-                if grant.address.version == family
+                f"{plan.marks.of(verdict):#x}": str(address)
+                for (verdict, of), address in plan.translations.items()
+                if of == family
             },
         )
         table.sets[f"egress{family}"] = (
@@ -221,3 +229,18 @@ def _translation(table: Ruleset, plan: NodePlan) -> None:
             f"meta nfproto ipv{family} snat {ip} to ct mark & {plan.marks.mask:#x} map @transit{family}",
         ]
     table.chain("translate", rules, "type nat hook postrouting priority 99")
+
+
+def _relay(table: Ruleset, plan: NodePlan) -> None:
+    redirects, waits = [], []
+    for (verdict, family), source in plan.translations.items():
+        if verdict == RELAY:
+            ip, address = _IP[family], plan.relay_address(family)
+            arriving = f'iifname "{tunnel.NAME}" {ip} saddr {source} meta l4proto tcp'
+            redirects.append(f"{arriving} dnat {ip} to {plan.relay_endpoint(family)}")
+            # With no listener a SYN would be refused. Dropped, it comes again once the next relay is there.
+            connecting = f"{ip} daddr {address} tcp flags & syn == syn"
+            waits += [f"{connecting} socket transparent 1 accept", f"{connecting} drop"]
+    if redirects:
+        table.chain("to_the_relay", redirects, "type nat hook prerouting priority -101")
+        table.chain("await_the_relay", waits, "type filter hook input priority -150")

@@ -18,7 +18,8 @@ NEW_ROUTE, DELETE_ROUTE, _GET_ROUTE = 24, 25, 26
 _GET_LINK, _GET_ADDRESS, _GET_NEIGHBOUR = 18, 22, 30
 _DESTINATION, _DEVICE, _NEXT_HOP, _METRIC, _TABLE, _ENCAP_TYPE, _ENCAP = 1, 4, 5, 6, 15, 21, 22
 _ENCAP_IP, _TUNNEL_ID, _TUNNEL_DESTINATION, _TUNNEL_SOURCE = 2, 1, 2, 3
-_UNICAST, _UNREACHABLE = 1, 7
+_UNICAST, _LOCAL, _UNREACHABLE = 1, 2, 7
+_LOOPBACK, _SCOPE_HOST = 1, 254
 _MAIN_TABLE = 254
 _RTMSG = struct.Struct("=BBBBBBBBI")
 _NDMSG = struct.Struct("=BxxxiHBB")
@@ -42,17 +43,22 @@ class Route(NamedTuple):
     hop: Hop | None
     prefix: str = ""
     metric: int = _TUNNEL_METRIC
+    # Without a hop, delivers to this node.
+    local: bool = False
 
     def body(self, deleting: bool = False) -> bytes:
         address, _, length = self.prefix.partition("/")
-        kind = 0 if deleting else _UNICAST if self.hop else _UNREACHABLE
+        kind = 0 if deleting else _UNICAST if self.hop else _LOCAL if self.local else _UNREACHABLE
+        scope = _SCOPE_HOST if self.local else 0
         parts = [
-            _RTMSG.pack(netlink.FAMILY[self.family], int(length or 0), 0, 0, 0, PROTOCOL, 0, kind, 0),
+            _RTMSG.pack(netlink.FAMILY[self.family], int(length or 0), 0, 0, 0, PROTOCOL, scope, kind, 0),
             attribute(_TABLE, u32(self.table)),
             attribute(_METRIC, u32(self.metric)),
         ]
         if address:
             parts.append(attribute(_DESTINATION, ip_address(address).packed))
+        if self.local:
+            parts.append(attribute(_DEVICE, u32(_LOOPBACK)))
         if self.hop and not deleting:
             parts += [
                 attribute(_DEVICE, u32(self.hop.device)),
@@ -80,7 +86,9 @@ def _parse(family: int, body: bytes) -> Route:
             *(socket.inet_ntoa(ends[end]) for end in (_TUNNEL_SOURCE, _TUNNEL_DESTINATION)),
         )
     prefix = f"{ip_address(found[_DESTINATION])}/{body[1]}" if _DESTINATION in found else ""
-    return Route(family, number(found[_TABLE]), hop, prefix, number(found.get(_METRIC, u32(0))))
+    return Route(
+        family, number(found[_TABLE]), hop, prefix, number(found.get(_METRIC, u32(0))), body[7] == _LOCAL
+    )
 
 
 class Device(NamedTuple):
@@ -129,13 +137,16 @@ class Routes:
                 return number(found[_DEVICE]), _NEXT_HOP not in found
         return None
 
-    def next_hop(self) -> tuple[int, bytes] | None:
-        """The device and the router of the IPv4 default route."""
-        header = _RTMSG.pack(socket.AF_INET, 0, 0, 0, _MAIN_TABLE, 0, 0, _UNICAST, 0)
-        for body in self._socket.ask(_GET_ROUTE, netlink.DUMP, header):
-            if body[1] == 0 and _NEXT_HOP in (found := attributes(body, _RTMSG.size)):
-                return number(found[_DEVICE]), found[_NEXT_HOP]
-        return None
+    def next_hops(self) -> list[tuple[int, bytes]]:
+        """The device and the router of each default route, IPv4's first."""
+        hops = []
+        for code in netlink.FAMILY.values():
+            header = _RTMSG.pack(code, 0, 0, 0, _MAIN_TABLE, 0, 0, _UNICAST, 0)
+            with suppress(OSError):
+                for body in self._socket.ask(_GET_ROUTE, netlink.DUMP, header):
+                    if body[:2] == bytes([code, 0]) and _NEXT_HOP in (found := attributes(body, _RTMSG.size)):
+                        hops.append((number(found[_DEVICE]), found[_NEXT_HOP]))
+        return hops
 
     def device(self, index: int) -> Device | None:
         try:

@@ -5,14 +5,18 @@ The route from a slot's table to the address's owner is the failover process's t
 
 import errno
 from dataclasses import dataclass
+from ipaddress import ip_network
 from typing import NamedTuple
 
-from pyroute2 import AsyncIPRoute, NetlinkError
+from pyroute2.iproute.linux import AsyncIPRoute
+from pyroute2.netlink.exceptions import NetlinkError
 
 from agent.kernel import netlink, tunnel
 from agent.kernel.routes import DELETE_ROUTE, NEW_ROUTE, PROTOCOL, Hop, Route, Routes, table_and_protocol
 from agent.plan.model import Marks, NodePlan
+from agent.plan.rules import RELAY
 from gateway.api.addresses import AddressSet, parse_address
+from gateway.api.network import Peer
 
 # A slot's table ends in an unreachable route. Its metric, less this, is the address's index: that is how a
 # restarted agent reads the slots back.
@@ -55,18 +59,36 @@ class Layout:
     first_table: int
     marks: Marks
 
-    def table(self, slot: int) -> int:
-        return self.first_table + slot
+    def table(self, verdict: int) -> int:
+        return self.first_table + (self.marks.slots + 1 if verdict == RELAY else verdict)
 
     def render(self, plan: NodePlan, device: int) -> tuple[set[IpRule], set[Route]]:
-        rules, routes = set(), set()
-        for slot, grant in plan.slots.items():
-            family = grant.address.version
-            rules.add(IpRule(family, self.priority, self.table(slot), plan.marks.of(slot), plan.marks.mask))
-            routes.add(Route(family, self.table(slot), None, metric=_FLOOR_METRIC + grant.index))
+        rules: set[IpRule] = set()
+        routes: set[Route] = set()
+        if (node := plan.node) is None:
+            return rules, routes
+        # For each family, the nodes that replies are sent back to.
+        returns: dict[int, tuple[Peer, ...]] = {grant.address.version: plan.peers for grant in plan.served}
+        for verdict, family in plan.translations:
+            table = self.table(verdict)
+            rules.add(IpRule(family, self.priority, table, plan.marks.of(verdict), plan.marks.mask))
+            if verdict == RELAY:
+                # Through the tunnel to this very node, so that the packet passes FORWARD and NetworkPolicy.
+                routes.add(Route(family, table, Hop(device, node.address, node.address)))
+                routes.add(
+                    Route(
+                        family,
+                        self.first_table,
+                        None,
+                        str(ip_network(plan.relay_address(family))),
+                        local=True,
+                    )
+                )
+                returns.setdefault(family, (node,))
+            else:
+                routes.add(Route(family, table, None, metric=_FLOOR_METRIC + plan.slots[verdict].index))
         transit = plan.network.transit
-        for family in {grant.address.version for grant in plan.served}:
-            assert plan.node is not None
+        for family, peers in returns.items():
             rules.add(
                 IpRule(family, self.priority, self.first_table, destination=str(transit.network(family)))
             )
@@ -75,10 +97,10 @@ class Layout:
                 Route(
                     family,
                     self.first_table,
-                    Hop(device, plan.node.address, peer.address),
+                    Hop(device, node.address, peer.address),
                     transit.node_range(family, peer.index),
                 )
-                for peer in plan.peers
+                for peer in peers
             )
         return rules, routes
 
@@ -86,7 +108,7 @@ class Layout:
 def describe_route(route: Route) -> str:
     where = f"{route.prefix or 'default'} table {route.table} metric {route.metric}"
     if route.hop is None:
-        return f"ip -{route.family} route replace unreachable {where}"
+        return f"ip -{route.family} route replace {'local' if route.local else 'unreachable'} {where}"
     encap = f"encap ip id 1 src {route.hop.local} dst {route.hop.remote} dev {tunnel.NAME}"
     return f"ip -{route.family} route replace {where} {encap}"
 
@@ -139,7 +161,7 @@ class Routing:
         if kind not in (NEW_ROUTE, DELETE_ROUTE, _DELETE_RULE):
             return False
         table, protocol = table_and_protocol(body)
-        in_our_tables = 0 <= table - self.layout.first_table <= self.layout.marks.slots
+        in_our_tables = self.layout.first_table <= table <= self.layout.table(RELAY)
         return in_our_tables and (kind != NEW_ROUTE or protocol != PROTOCOL)
 
     async def _read_rules(self) -> set[IpRule]:

@@ -12,7 +12,8 @@ from agent.kernel.conntrack import Flow
 from agent.kernel.packets import ip_packet
 from agent.kernel.routes import Routes
 from agent.plan.flows import is_stale
-from agent.plan.model import HOLD, REFUSE, Marks, NodePlan
+from agent.plan.model import Marks, NodePlan
+from agent.plan.rules import HOLD, REFUSE, RELAY
 from gateway.api.addresses import AddressSet
 
 
@@ -63,7 +64,7 @@ async def sweep(current_plan: Callable[[], NodePlan], routes: Routes) -> tuple[i
 
 def forget_flows(transit: AddressSet, marks: Marks, slots: Iterable[int]) -> None:
     """Delete every entry that we translated. Left alone, they would go on with a source that is not ours."""
-    ours = {marks.of(slot) for slot in (*slots, REFUSE)}
+    ours = {marks.of(slot) for slot in (*slots, REFUSE, RELAY)}
     with netlink.Netlink(netlink.NETFILTER) as reader, netlink.Netlink(netlink.NETFILTER) as writer:
         for page in conntrack.pages(reader):
             writer.tell(

@@ -4,7 +4,8 @@ import errno
 import socket
 from typing import Any
 
-from pyroute2 import AsyncIPRoute, NetlinkError
+from pyroute2.iproute.linux import AsyncIPRoute
+from pyroute2.netlink.exceptions import NetlinkError
 
 from agent.kernel import netlink
 from agent.kernel.netlink import KernelError

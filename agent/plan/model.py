@@ -4,23 +4,17 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 
+from agent.plan.rules import DIRECT, RELAY, RELAY_INDEX, Rule, first_match
 from gateway.api.addresses import Address, AddressSet
-from gateway.api.matching import Ports
 from gateway.api.network import NetworkSpec, Peer
-
-# A verdict is a slot (1 and up), which stands for an egress address, or one of these.
-DIRECT = 0
-# Drop in silence: the answer is about to change, and the client's retry will get through.
-HOLD = -1
-REFUSE = -2
 
 
 @dataclass(frozen=True, slots=True)
-class Rule:
-    family: int
-    destinations: AddressSet
-    ports: tuple[Ports, ...]
-    verdict: int
+class Surroundings:
+    """What only the node itself can tell."""
+
+    ipv6: bool = True
+    routers: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,6 +40,14 @@ class Grant:
     index: int
 
 
+@dataclass(frozen=True, slots=True)
+class Relayed:
+    exits: tuple[str, ...]
+    allowed_hosts: tuple[str, ...]
+    # Stands for the addresses that the exits are dialled from. 0 is the node's own.
+    source: int
+
+
 @dataclass(frozen=True)
 class Marks:
     """Spreads verdicts over the bits of the packet mark that are ours."""
@@ -54,10 +56,10 @@ class Marks:
 
     @property
     def slots(self) -> int:
-        return (1 << self.mask.bit_count()) - 3
+        return (1 << self.mask.bit_count()) - 4
 
     def of(self, verdict: int) -> int:
-        return _spread(verdict % (self.slots + 3), self.mask)
+        return _spread(verdict % (self.slots + 4), self.mask)
 
 
 @lru_cache(maxsize=4096)
@@ -84,6 +86,12 @@ class NodePlan:
     served: tuple[Grant, ...]
     # The stamp of each policy that selects a pod here, and its addresses' indexes.
     applied: tuple[tuple[str, tuple[int, ...]], ...]
+    # By policy, for those with exits and pods here.
+    relayed: Mapping[str, Relayed]
+    # The exits that this node checks, and from which sources.
+    watched: Mapping[str, tuple[int, ...]]
+    # The slot per family of each source.
+    sources: Mapping[int, Mapping[int, int]]
     error: str = ""
 
     @cached_property
@@ -98,18 +106,28 @@ class NodePlan:
     def rule_lists(self) -> tuple[tuple[Rule, ...], ...]:
         return tuple(dict.fromkeys(pod.rules for pod in self.pods if pod.rules))
 
-    def transit_address(self, slot: int) -> Address:
-        assert self.node is not None, "a node without an index has no slots"
-        grant = self.slots[slot]
-        return self.network.transit.address(grant.address.version, self.node.index, grant.index)
+    @cached_property
+    def pod_families(self) -> tuple[int, ...]:
+        return tuple(sorted({4, *self.pod_ranges.families()}))
+
+    @cached_property
+    def translations(self) -> dict[tuple[int, int], Address]:
+        """The transit address for each verdict that leads into the tunnel, and family."""
+        indexes: dict[tuple[int, int], int] = {
+            (slot, grant.address.version): grant.index for slot, grant in sorted(self.slots.items())
+        }
+        indexes |= {(RELAY, family): RELAY_INDEX for family in self.pod_families if self.relayed}
+        node, transit = self.node, self.network.transit
+        return {key: transit.address(key[1], node.index, index) for key, index in indexes.items() if node}
+
+    def relay_address(self, family: int) -> Address:
+        """Where the relay listens, the same on every node. No node has the index 0."""
+        return self.network.transit.address(family, 0, 1)
+
+    def relay_endpoint(self, family: int) -> str:
+        address = self.relay_address(family)
+        return f"{address if family == 4 else f'[{address}]'}:{self.network.heartbeat_port}"
 
     def verdict(self, rules: tuple[Rule, ...], destination: Address, protocol: str, port: int) -> int:
-        if destination in self.inside:
-            return DIRECT
-        for rule in rules:
-            on_port = any(
-                each.protocol == protocol and each.first <= port <= each.last for each in rule.ports
-            )
-            if (on_port or not rule.ports) and destination in rule.destinations:
-                return rule.verdict
-        return DIRECT
+        rule = None if destination in self.inside else first_match(rules, destination, protocol, port)
+        return rule.verdict if rule else DIRECT

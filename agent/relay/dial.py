@@ -5,6 +5,7 @@ import os
 import socket
 import ssl
 import sys
+from collections.abc import Callable
 from functools import lru_cache
 
 from agent.relay.exits import Exit
@@ -19,6 +20,14 @@ from agent.relay.stream import Stream, TlsStream, tune
 LONGEST_REPLY_HEAD = 64 * 1024
 _MOST_INTERIM_REPLIES = range(8)
 _NONBLOCKING_TCP = int(socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
+
+
+# Ties a socket to the source that a route's mark stands for, or raises Failure.
+Prepare = Callable[[socket.SocketType, int], None]
+
+
+def set_mark(sock: socket.SocketType, mark: int) -> None:
+    sock.setsockopt(socket.SOL_SOCKET, socket.SO_MARK, mark.to_bytes(4, sys.byteorder))
 
 
 @lru_cache(maxsize=32)
@@ -40,11 +49,12 @@ def tls_context(ca_bundle: str | None) -> ssl.SSLContext:
 class Dialer:
     """Every method raises Failure, and leaves nothing open when it does."""
 
-    def __init__(self, loop: Loop, exit: Exit, mark: int, lookup: Lookup) -> None:
+    def __init__(self, loop: Loop, exit: Exit, mark: int, lookup: Lookup, prepare: Prepare) -> None:
         self.authorization = exit.credentials.header() if exit.credentials else b""
         self._loop = loop
         self._exit = exit
         self._mark = mark
+        self._prepare = prepare
         self._addresses = HostAddresses(loop, exit.proxy.host, lookup)
 
     async def dial(self, deadline: float) -> Stream:
@@ -120,13 +130,15 @@ class Dialer:
         try:
             sock = socket.SocketType(socket.AF_INET6 if ":" in address else socket.AF_INET, _NONBLOCKING_TCP)
             if self._mark:
-                sock.setsockopt(socket.SOL_SOCKET, socket.SO_MARK, self._mark.to_bytes(4, sys.byteorder))
+                self._prepare(sock, self._mark)
             tune(sock)
             code = sock.connect_ex((address, exit.proxy.port))
             if code in (0, errno.EINPROGRESS):
                 loop = self._loop
                 return TlsStream(loop, sock, context, exit.proxy.host) if context else Stream(loop, sock)
             failure = self._failure_to_connect(OSError(code, os.strerror(code)), address)
+        except Failure as error:
+            failure = error
         except OSError as error:
             failure = Failure(Reason.LOCAL_ERROR, f"was not dialled, for want of a socket: {error.strerror}")
         if sock:

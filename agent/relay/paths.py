@@ -1,6 +1,6 @@
 """The exits in use, their health and checks, and the order in which a connection tries them.
 
-Health belongs to a path, an exit under one SO_MARK. The mark picks the source address, and a proxy
+Health belongs to a path, an exit under one mark. The mark picks the source address, and a proxy
 that refuses one tenant's address may be serving all the others.
 """
 
@@ -8,7 +8,7 @@ import logging
 import random
 from collections.abc import Callable, Iterable, Iterator
 
-from agent.relay.dial import Dialer
+from agent.relay.dial import Dialer, Prepare
 from agent.relay.exits import Exit
 from agent.relay.health import ExitHealth, HealthReport
 from agent.relay.hosts import Endpoint
@@ -31,7 +31,7 @@ class Path:
         self.exit = exit
         self.mark = mark
         self.watched = mark in exit.watched_marks
-        self.dialer = Dialer(loop, exit, mark, table.lookup)
+        self.dialer = Dialer(loop, exit, mark, table.lookup, table.prepare)
         self.health = ExitHealth(
             exit.checks, watched=self.watched, now=loop.now, jitter=random.uniform(0.8, 1)
         )
@@ -125,7 +125,10 @@ class Path:
 
 
 class PathTable:
-    def __init__(self, loop: Loop, metrics: Metrics, lookup: Lookup, on_health: HealthListener) -> None:
+    def __init__(
+        self, loop: Loop, metrics: Metrics, lookup: Lookup, on_health: HealthListener, prepare: Prepare
+    ) -> None:
+        self.prepare = prepare
         self.loop = loop
         self.metrics = metrics
         self.lookup = lookup

@@ -20,7 +20,7 @@ class Route:
     policy: str
     exits: tuple[str, ...]  # names, in order of preference
     allowed_hosts: AllowedHosts | None = None  # None allows every host
-    mark: int = 0  # SO_MARK of the connections to the exits
+    mark: int = 0  # picks the source address of the connections to the exits; 0 is the host's own
 
 
 @dataclass(frozen=True, slots=True)

@@ -10,6 +10,7 @@ from math import inf
 
 from agent.relay.admission import Admission
 from agent.relay.audit import AuditLog
+from agent.relay.dial import Prepare, set_mark
 from agent.relay.exits import Exit
 from agent.relay.flow import MOST_PIPES, Pipes
 from agent.relay.fronts import EXPLICIT, TRANSPARENT, Front, endpoint_of
@@ -21,7 +22,7 @@ from agent.relay.metrics import Metrics
 from agent.relay.paths import HealthListener, PathTable
 from agent.relay.reasons import Failure, Reason
 from agent.relay.resolver import Lookup, system_lookup
-from agent.relay.routes import Limits, Router
+from agent.relay.routes import Limits, Refusal, Router
 from agent.relay.session import Services, Session
 from agent.relay.stream import Stream, tune
 
@@ -58,11 +59,12 @@ class Relay:
         audit_fd: int = 1,
         on_health: HealthListener = log_health,
         lookup: Lookup = system_lookup,
+        prepare: Prepare = set_mark,
     ) -> None:
         """`on_health` is called on the relay's thread, and only when a verdict or its reason changes."""
         self.metrics = Metrics()
         loop = self._loop = Loop()
-        paths = PathTable(loop, self.metrics, lookup, on_health)
+        paths = PathTable(loop, self.metrics, lookup, on_health, prepare)
         paths.set_exits(exits)
         descriptors, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
         admission = Admission(limits, min(limits.connections, (descriptors - _SPARE_DESCRIPTORS) // 2))
@@ -98,6 +100,22 @@ class Relay:
             self._services.router = router or self._services.router
 
         self._loop.call_from_any_thread(apply)
+
+    def end_misrouted(self) -> None:
+        """Reset the connections that the router now refuses, or gives to another policy or source."""
+
+        def end() -> None:
+            for session in [each for each in self._sessions if each.route.exits]:
+                now, then = self._services.router(session.accepted), session.route
+                if isinstance(now, Refusal) or (now.pod, now.policy, now.mark) != (
+                    then.pod,
+                    then.policy,
+                    then.mark,
+                ):
+                    session.record.result = Reason.NO_ROUTE
+                    self._loop.cancel(session.client.task)
+
+        self._loop.call_from_any_thread(end)
 
     def drain(self, grace_seconds: float) -> None:
         """Stop accepting, and cut what is still open after the grace period. A later call can shorten it.
@@ -158,7 +176,10 @@ class Relay:
         loop, family = self._loop, int(listener.family)
         with listener:
             watched = Watched(loop, listener.fileno())
-            while not self._services.draining:
+            last_turn = False
+            while not last_turn:
+                # Once more after draining begins: closing would reset what waits in the backlog.
+                last_turn = self._services.draining
                 try:
                     for _ in _ACCEPTS_PER_TURN:
                         # socket.accept() spends longer on its enums and wrapper than the kernel does.
@@ -166,7 +187,8 @@ class Relay:
                         sock = socket.SocketType(family, _STREAM, 0, fd)
                         loop.spawn(self._serve(sock, endpoint_of(address), front))
                 except BlockingIOError:
-                    await loop.pause()
+                    if not last_turn:
+                        await loop.pause()
                     continue
                 except OSError as error:
                     if error.errno in _OUT_OF_RESOURCES:

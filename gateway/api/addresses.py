@@ -13,6 +13,7 @@ from ipaddress import (
     ip_network,
     summarize_address_range,
 )
+from typing import NamedTuple
 
 Address = IPv4Address | IPv6Address
 Network = IPv4Network | IPv6Network
@@ -21,6 +22,12 @@ FAMILIES = (4, 6)
 
 # Both families share one number line, with a gap so that no span joins them.
 _IPV6_START = 1 << 33
+
+
+class Ports(NamedTuple):
+    protocol: str
+    first: int
+    last: int
 
 
 def position(address: Address) -> int:

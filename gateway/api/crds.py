@@ -6,6 +6,7 @@ from typing import Any
 
 import yaml
 
+from gateway.api.exits import EgressExit
 from gateway.api.gateway import EgressAddress, EgressGateway
 from gateway.api.model import GROUP, VERSION, Column, Json, Resource
 from gateway.api.network import EgressNetwork, EgressNode
@@ -15,6 +16,7 @@ RESOURCES: tuple[type[Resource], ...] = (
     EgressGateway,
     EgressPolicy,
     ClusterEgressPolicy,
+    EgressExit,
     EgressAddress,
     EgressNetwork,
     EgressNode,

@@ -7,6 +7,8 @@ from pydantic import Field
 
 from gateway.api.addresses import Address, parse_address
 from gateway.api.model import (
+    HOST_PATTERN,
+    PORT_PATTERN,
     READY_COLUMNS,
     Column,
     IPText,
@@ -22,7 +24,7 @@ from gateway.api.model import (
     validations,
 )
 from gateway.api.policy import EgressPolicy
-from gateway.api.selectors import Selector
+from gateway.api.selectors import Selector, admits
 from gateway.api.transit import MAX_ADDRESSES
 
 PoolEntry = Annotated[
@@ -34,12 +36,11 @@ PoolEntry = Annotated[
         max_length=100,
     ),
 ]
-_HOST = r"([A-Za-z0-9._-]+|\\[[0-9A-Fa-f:.]+\\])"
-_PORT = "([1-9][0-9]{0,3}|[1-5][0-9]{4}|6[0-4][0-9]{3}|65[0-4][0-9]{2}|655[0-2][0-9]|6553[0-5])"
 HealthTarget = Annotated[
     str,
     checked_text(
-        f"self.matches('^(tcp://{_HOST}:{_PORT}/?|icmp://{_HOST}/?|https?://{_HOST}(:{_PORT})?([/?][^ ]*)?)$')",
+        f"self.matches('^(tcp://{HOST_PATTERN}:{PORT_PATTERN}/?|icmp://{HOST_PATTERN}/?"
+        f"|https?://{HOST_PATTERN}(:{PORT_PATTERN})?([/?][^ ]*)?)$')",
         "must be tcp://HOST:PORT, icmp://HOST, or an http:// or https:// URL without credentials",
         max_length=1024,
     ),
@@ -114,10 +115,7 @@ class EgressGateway(Resource):
     """What the controller made of it."""
 
     def admits(self, policy: EgressPolicy, namespaces: Mapping[str, Labels]) -> bool:
-        namespace, selector = policy.metadata.namespace, self.spec.namespace_selector
-        if not namespace:
-            return True
-        return selector is not None and namespace in namespaces and selector.matches(namespaces[namespace])
+        return admits(self.spec.namespace_selector, policy.metadata.namespace, namespaces)
 
 
 class Move(Model):

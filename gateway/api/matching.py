@@ -4,20 +4,13 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import NamedTuple
 
-from gateway.api.addresses import AddressSet, Span, address_at, parse_span
+from gateway.api.addresses import AddressSet, Ports, Span, address_at, parse_span
 from gateway.api.core import Pod
 from gateway.api.model import Labels
 from gateway.api.policy import EgressPolicy
 
 _EVERYTHING = "0.0.0.0/0"
-
-
-class Ports(NamedTuple):
-    protocol: str
-    first: int
-    last: int
 
 
 @dataclass(frozen=True, slots=True)

@@ -44,6 +44,9 @@ def checked_text(expression: str, message: str, max_length: int = 64) -> Any:
     return Field(max_length=max_length, json_schema_extra=validations(rule(expression, message)))
 
 
+# For CEL's matches(), inside a quoted string.
+HOST_PATTERN = r"([A-Za-z0-9._-]+|\\[[0-9A-Fa-f:.]+\\])"
+PORT_PATTERN = "([1-9][0-9]{0,3}|[1-5][0-9]{4}|6[0-4][0-9]{3}|65[0-4][0-9]{2}|655[0-2][0-9]|6553[0-5])"
 IPText = Annotated[str, checked_text("isIP(self.trim())", "must be an IP address, such as 203.0.113.10")]
 CIDRText = Annotated[
     str,
@@ -142,6 +145,11 @@ class Resource(Model):
     @property
     def key(self) -> str:
         return object_key(self.metadata.namespace, self.metadata.name)
+
+    @property
+    def version(self) -> str:
+        """Changes with the spec, and when the object is made anew."""
+        return f"{self.metadata.uid[:8]}.{self.metadata.generation}"
 
     @property
     def seniority(self) -> tuple[str, str]:

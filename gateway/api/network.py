@@ -55,7 +55,7 @@ class NetworkSpec(Model):
     tunnel_port: Port = 14789
     """The tunnel's UDP port."""
     heartbeat_port: Port = 14790
-    """The port for heartbeats (UDP) and connection copies (TCP)."""
+    """The port for heartbeats (UDP), and for connection copies and the relay (TCP)."""
     underlay_mtu: Annotated[int | None, Field(alias="underlayMTU", ge=1316, le=65535)] = None
     """The smallest MTU between nodes. Absent means the MTU of each node's own link."""
 
@@ -73,8 +73,6 @@ class Peer(Model):
     """Where its tunnel ends."""
     index: int
     """Its number inside transit addresses."""
-    pod_cidrs: Annotated[tuple[str, ...], Field(alias="podCIDRs")] = ()
-    """The pod ranges that are its alone."""
 
 
 class NetworkStatus(Status):
@@ -123,6 +121,21 @@ class Owned(Model):
     """The node that holds a full copy of its connections."""
 
 
+class ExitReport(Model):
+    """What the node knows of an exit."""
+
+    name: str
+    """The EgressExit."""
+    version: str
+    """Its UID and generation."""
+    passing: bool = False
+    """Whether a check or a connection has got through."""
+    reason: str = ""
+    """Why it fails, if it does."""
+    message: str = ""
+    """The same, as a sentence."""
+
+
 class NodeStatus(Model):
     firewall: str = ""
     """nftables or iptables-legacy."""
@@ -130,6 +143,10 @@ class NodeStatus(Model):
     """When the agent started."""
     error: str = ""
     """Why the agent cannot program the node, if so."""
+    ipv6: bool = True
+    """Whether its kernel has IPv6 switched on."""
+    routers: tuple[str, ...] = ()
+    """Its default routers, which no pool may hold."""
     applied: tuple[str, ...] = ()
     """The policies in force for the node's pods, each with its generation and addresses."""
     indexes: tuple[int, ...] = ()
@@ -140,6 +157,8 @@ class NodeStatus(Model):
     """The gateways whose health check fails from this node."""
     silent: tuple[str, ...] = ()
     """Fellow gateway nodes whose heartbeats do not arrive."""
+    exits: tuple[ExitReport, ...] = ()
+    """The exits that the node checks, and those that its own traffic finds down."""
 
 
 class EgressNode(Resource):
@@ -160,5 +179,4 @@ class EgressNode(Resource):
 
 def applied_stamp(policy: EgressPolicy, addresses: Iterable[object]) -> str:
     """What a node reports once this very version of a policy is in its kernel."""
-    version = f"{policy.key}@{policy.metadata.uid[:8]}.{policy.metadata.generation}"
-    return " ".join([version, *sorted(map(str, addresses))])
+    return " ".join([f"{policy.key}@{policy.version}", *sorted(map(str, addresses))])

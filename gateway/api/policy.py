@@ -7,6 +7,7 @@ from pydantic import Field
 
 from gateway.api.addresses import Address, parse_address
 from gateway.api.model import (
+    PORT_PATTERN,
     READY_COLUMNS,
     CIDRText,
     Column,
@@ -25,6 +26,18 @@ from gateway.api.selectors import Selector
 MAX_DESTINATIONS = 10_000
 # The one reason for Ready=False that passes without anybody's help.
 APPLYING = "Applying"
+
+
+_LABEL = "[A-Za-z0-9_-]{1,63}"
+_OCTET = "(25[0-5]|2[0-4][0-9]|1[0-9][0-9]|[1-9]?[0-9])"
+HostPattern = Annotated[
+    str,
+    Field(
+        max_length=259,
+        pattern=rf"^((\*\.)?({_LABEL}\.)*[A-Za-z_][A-Za-z0-9_-]{{0,62}}\.?|({_OCTET}\.){{3}}{_OCTET}|\[[0-9A-Fa-f:.]+\])"
+        f"(:{PORT_PATTERN})?$",
+    ),
+]
 
 
 class PortRange(Model):
@@ -55,7 +68,18 @@ class PolicySpec(Model):
                 "!has(self.egressIP) || !has(self.egressIPs) || size(self.egressIPs) == 0",
                 "set egressIP or egressIPs, not both",
                 "egressIPs",
-            )
+            ),
+            rule(
+                "self.addressCount > 0 || (has(self.exits) && size(self.exits) > 0 && !has(self.egressIP)"
+                " && (!has(self.egressIPs) || size(self.egressIPs) == 0))",
+                "0 needs exits, and rules out egressIP and egressIPs",
+                "addressCount",
+            ),
+            rule(
+                "!has(self.allowedHosts) || size(self.allowedHosts) == 0 || (has(self.exits) && size(self.exits) > 0)",
+                "needs exits; without a proxy, use destinationCIDRs and a NetworkPolicy",
+                "allowedHosts",
+            ),
         )
     }
 
@@ -90,6 +114,14 @@ class PolicySpec(Model):
     """Destination ports that the policy covers. Absent means all traffic, ICMP included."""
     gateway: ObjectName = "default"
     """The EgressGateway that provides the address."""
+    address_count: Annotated[int, Field(ge=0, le=1)] = 1
+    """Addresses per family. 0, with exits, needs no gateway: the proxy then sees each node's own address."""
+    exits: Annotated[tuple[ObjectName, ...], Field(max_length=8)] = ()
+    """EgressExits to send TCP through, in order of preference; other protocols are refused. Absent means
+    direct."""
+    allowed_hosts: Annotated[tuple[HostPattern, ...], Field(max_length=4096)] = ()
+    """With exits, the only hosts that may be reached: example.com, *.example.com or an address, each with an
+    optional :port. Absent means all."""
 
 
 class ClusterPolicySpec(PolicySpec):
@@ -102,7 +134,9 @@ class ClusterPolicySpec(PolicySpec):
 
 class PolicyStatus(Status):
     addresses: tuple[str, ...] = ()
-    """The addresses that partners see."""
+    """The addresses that partners see, or that the exits do."""
+    public_addresses: tuple[str, ...] = ()
+    """What partners see through the exits, as far as those declare it."""
     selected_pods: int = 0
     """How many live pods the policy selects."""
 
@@ -116,6 +150,7 @@ class EgressPolicy(Resource):
         Column("Address", ".status.addresses[0]"),
         Column("Addresses", ".status.addresses", wide=True),
         Column("Gateway", ".spec.gateway"),
+        Column("Exits", ".spec.exits", wide=True),
         Column("Pods", ".status.selectedPods", "integer"),
         *READY_COLUMNS,
     )

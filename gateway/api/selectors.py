@@ -59,3 +59,10 @@ class Selector(Model):
         return self.match_labels.items() <= labels.items() and all(
             requirement.matches(labels) for requirement in self.match_expressions
         )
+
+
+def admits(selector: Selector | None, namespace: str, namespaces: Mapping[str, Mapping[str, str]]) -> bool:
+    """Whether a namespaceSelector lets a policy in. Absent means nobody, but a cluster policy needs no leave."""
+    if not namespace:
+        return True
+    return selector is not None and namespace in namespaces and selector.matches(namespaces[namespace])

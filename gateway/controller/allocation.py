@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
-from gateway.api.addresses import Address, parse_address, record_name
+from gateway.api.addresses import FAMILIES, Address, parse_address, record_name
 from gateway.api.gateway import AddressSpec, by_index
 from gateway.api.matching import claims_of
 from gateway.api.model import Finding, object_key
@@ -28,6 +28,12 @@ class Allocation:
 
 def allocate(cluster: Cluster, pools: Mapping[str, Pool], last_index: int = 0) -> Allocation:
     return _Allocator(cluster, pools, last_index).run()
+
+
+def _needed_families(policy: EgressPolicy) -> set[int]:
+    families = {claim.family for claim in claims_of(policy)}
+    # With exits, it is the proxy's family that counts, and a name may have either.
+    return set(FAMILIES) if families and policy.spec.exits else families
 
 
 class _Allocator:
@@ -56,7 +62,7 @@ class _Allocator:
     def run(self) -> Allocation:
         self.renumber_duplicates()
         by_age = sorted(self.cluster.policies.values(), key=lambda policy: policy.seniority)
-        admitted = [policy for policy in by_age if self.admit(policy)]
+        admitted = [policy for policy in by_age if policy.spec.address_count and self.admit(policy)]
         # Requests go first, then what policies had before, so that a newcomer takes neither.
         for policy in admitted:
             for address in policy.requested:
@@ -97,7 +103,7 @@ class _Allocator:
                 " ask an administrator to cover it with the gateway's spec.namespaceSelector"
             )
             self.settle(policy, Finding("NamespaceNotAllowed", message))
-        elif not (needed := {claim.family for claim in claims_of(policy)}):
+        elif not (needed := _needed_families(policy)):
             message = "spec.excludedCIDRs leaves nothing of spec.destinationCIDRs; narrow the exclusions"
             self.settle(policy, Finding("NoDestinations", message))
         elif policy.requested and not needed & {address.version for address in policy.requested}:
@@ -108,8 +114,12 @@ class _Allocator:
     def automatic_families(self, policy: EgressPolicy) -> list[int]:
         if policy.requested:
             return []
-        needed = {claim.family for claim in claims_of(policy)}
+        needed = _needed_families(policy)
         offered = set(self.pools[policy.spec.gateway].servable.families())
+        if self.cluster.gateway_nodes[policy.spec.gateway] and not self.cluster.nodes_for(
+            policy.spec.gateway, 6
+        ):
+            offered.discard(6)
         offered.update(
             address.version
             for address in self.history[policy.key]

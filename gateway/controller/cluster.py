@@ -6,6 +6,7 @@ from functools import cached_property
 
 from gateway.api.addresses import AddressSet
 from gateway.api.core import Node, Pod
+from gateway.api.exits import EgressExit
 from gateway.api.gateway import EgressAddress, EgressGateway
 from gateway.api.model import Labels
 from gateway.api.network import EgressNetwork, NodeStatus
@@ -31,6 +32,7 @@ class Cluster:
     pods: Mapping[str, Pod] = field(default_factory=dict)
     namespaces: Mapping[str, Labels] = field(default_factory=dict)
     published: tuple[Ranges, ...] = ()
+    exits: Mapping[str, EgressExit] = field(default_factory=dict)
 
     @cached_property
     def node_addresses(self) -> AddressSet:
@@ -58,6 +60,13 @@ class Cluster:
             name: [node for node in with_agent if gateway.spec.node_selector.matches(node.labels)]
             for name, gateway in self.gateways.items()
         }
+
+    def nodes_for(self, gateway: str, family: int) -> list[Node]:
+        return [
+            node
+            for node in self.gateway_nodes[gateway]
+            if family == 4 or node.name not in self.reports or self.reports[node.name].ipv6
+        ]
 
 
 class Durations:

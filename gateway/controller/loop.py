@@ -5,7 +5,7 @@ import base64
 import secrets
 import time
 from collections import Counter as Tally
-from collections.abc import Awaitable, Callable, Iterable, Iterator
+from collections.abc import Awaitable, Callable, Hashable, Iterable, Iterator
 from datetime import UTC, datetime
 from typing import Any
 
@@ -13,6 +13,7 @@ import structlog
 from prometheus_client import Counter, Gauge, Histogram
 
 from gateway.api import core
+from gateway.api.exits import EgressExit
 from gateway.api.gateway import AddressSpec, EgressAddress, EgressGateway
 from gateway.api.model import API_VERSION, Json, Kind, Resource
 from gateway.api.network import KEY_SECRET, NETWORK_NAME, EgressNetwork, EgressNode
@@ -68,6 +69,7 @@ class Controller:
                 EgressGateway,
                 EgressPolicy,
                 ClusterEgressPolicy,
+                EgressExit,
                 EgressAddress,
                 EgressNode,
             )
@@ -78,6 +80,8 @@ class Controller:
         self._published = [add(source, *both) for source in _PUBLISHERS]
         self._key = add(Source(core.SECRET, bool, namespace, f"metadata.name={KEY_SECRET}"), self._grants_due)
         self._steady, self._unowned, self._agentless = Durations(), Durations(), Durations()
+        self._behind = Durations()
+        self._long_behind: set[Hashable] = set()
         self._last_index = 0
 
     async def run(self, watch_seconds: int) -> None:
@@ -123,6 +127,7 @@ class Controller:
             policies=items[EgressPolicy.KIND] | items[ClusterEgressPolicy.KIND],
             records=items[EgressAddress.KIND],
             reports={name: report.status for name, report in items[EgressNode.KIND].items()},
+            exits=items[EgressExit.KIND],
             nodes=self._nodes.items,
             pods=self._pods.items,
             namespaces=self._namespaces.items,
@@ -161,15 +166,19 @@ class Controller:
         pools = check_pools(cluster)
         unowned = cluster.records.keys() - status.owners(cluster).keys()
         agentless = cluster.nodes.keys() - cluster.reports.keys()
+        allocation = allocate(cluster, pools)
         judge = status.Judge(cluster, _timestamp())
         for update in (
             *judge.network_and_policies(
-                allocate(cluster, pools), self._agentless.lasting(agentless, now, status.AGENTLESS_SECONDS)
+                allocation,
+                self._agentless.lasting(agentless, now, status.AGENTLESS_SECONDS) | self._long_behind,
             ),
             *judge.addresses(self._unowned.lasting(unowned, now, status.UNOWNED_SECONDS)),
             *judge.gateways(pools),
+            *judge.exits(allocation),
         ):
             yield self._status_write(update)
+        self._long_behind = self._behind.lasting(judge.behind, now, status.BEHIND_SECONDS)
         _export(cluster)
 
     async def _send(self, cache: Cache[Any], method: str, path: str, body: Json) -> None:

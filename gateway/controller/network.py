@@ -73,14 +73,23 @@ def network_status(cluster: Cluster, strays: list[Pod]) -> tuple[NetworkStatus, 
     indexes = {peer.name: peer.index for peer in before.peers}
     unused = free_indexes(before.last_node_index, MAX_NODES, set(indexes.values()))
     peers, last_index, left_out = [], before.last_node_index, []
-    for name in sorted(cluster.reports.keys() & cluster.nodes.keys()):
-        node = cluster.nodes[name]
-        index = node.tunnel_address and (indexes.get(name) or next(unused, None))
+    with_agent = [cluster.nodes[name] for name in sorted(cluster.reports.keys() & cluster.nodes.keys())]
+    # A machine that replaces another may have its address while the old Node lingers.
+    by_address = {
+        node.tunnel_address: node for node in sorted(with_agent, key=lambda node: (node.ready, node.created))
+    }
+    for node in with_agent:
+        name = node.name
+        index = (
+            node.tunnel_address
+            and by_address[node.tunnel_address] is node
+            and (indexes.get(name) or next(unused, None))
+        )
         if not index or not node.tunnel_address:
             left_out.append(name)
             continue
         last_index = last_index if name in indexes else index
-        peers.append(Peer(name=name, address=node.tunnel_address, index=index, pod_cidrs=node.pod_cidrs))
+        peers.append(Peer(name=name, address=node.tunnel_address, index=index))
 
     stray_addresses = sorted(address for pod in strays for address in pod.addresses)[:MAX_STRAY_PODS]
     known = cluster.node_addresses | cluster.pod_ranges | cluster.service_ranges
@@ -102,6 +111,6 @@ def network_status(cluster: Cluster, strays: list[Pod]) -> tuple[NetworkStatus, 
             "UnknownPodRange", f"pods are outside every known range ({example}); {STRAY_REMEDY}"
         )
     if left_out:
-        message = f"{left_out[0]} cannot join: a node needs an IPv4 address, and there can be {MAX_NODES}"
+        message = f"{left_out[0]} cannot join: a node needs an IPv4 address of its own, and there can be {MAX_NODES}"
         return status, Finding("NodeLeftOut", message)
     return status, None

@@ -3,7 +3,9 @@
 from collections import Counter
 from collections.abc import Container, Mapping
 from hashlib import blake2s
+from itertools import product
 
+from gateway.api.addresses import FAMILIES, family_of
 from gateway.api.core import Node
 from gateway.api.gateway import AddressSpec, AddressStatus, Move
 from gateway.controller.cluster import Cluster
@@ -39,9 +41,12 @@ def place(
     healthy = healthy_nodes(cluster)
     # An address that no policy uses is not served.
     placed = {name: spec.but(nodes=(), move=None) for name, spec in specs.items()}
-    for gateway, nodes in cluster.gateway_nodes.items():
+    for gateway, family in product(cluster.gateways, FAMILIES):
+        nodes = cluster.nodes_for(gateway, family)
         in_use = {
-            name: spec for name, spec in sorted(specs.items()) if spec.gateway == gateway and spec.policies
+            name: spec
+            for name, spec in sorted(specs.items())
+            if spec.gateway == gateway and spec.policies and family_of(spec.address) == family
         }
         if nodes and in_use:
             placement = _Placement(

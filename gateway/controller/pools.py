@@ -45,6 +45,9 @@ def check_pools(cluster: Cluster) -> dict[str, Pool]:
     spec = cluster.network.spec
     in_use = {
         "node addresses": cluster.node_addresses,
+        "the nodes' router": AddressSet.parse(
+            each for report in cluster.reports.values() for each in report.routers
+        ),
         "the pod network": cluster.pod_ranges,
         "Services or the API server": cluster.service_ranges,
         "the transit range": AddressSet.parse([spec.transit_ipv4, spec.transit_ipv6]),

@@ -7,11 +7,13 @@ from typing import TypeVar
 
 from gateway.api.addresses import Address, record_name
 from gateway.api.core import Pod
+from gateway.api.exits import usable_exits
 from gateway.api.gateway import AddressStatus, EgressGateway
 from gateway.api.matching import PolicyIndex, overlaps
 from gateway.api.model import Condition, Finding, Model, Resource, Status
 from gateway.api.network import Owned, applied_stamp
 from gateway.api.policy import APPLYING, EgressPolicy
+from gateway.controller import exits
 from gateway.controller.allocation import Allocation
 from gateway.controller.cluster import Cluster
 from gateway.controller.network import STRAY_REMEDY, network_status, stray_pods
@@ -21,6 +23,7 @@ S = TypeVar("S", bound=Status)
 # During a handover the two reports arrive one after the other; a new node gets its agent after its pods.
 UNOWNED_SECONDS = 5
 AGENTLESS_SECONDS = 120
+BEHIND_SECONDS = 10
 _TROUBLE = {"Ready": "False", "ExitHealthy": "False", "Overridden": "True"}
 
 
@@ -59,6 +62,8 @@ def _some(names: Collection[str]) -> str:
 class Judge:
     def __init__(self, cluster: Cluster, timestamp: str) -> None:
         self.cluster, self.timestamp = cluster, timestamp
+        # (node, stamp) for each policy that a node with its pods has not applied.
+        self.behind: set[tuple[str, str]] = set()
 
     def _with_conditions(
         self, resource: Resource, before: S, after: S, **findings: tuple[bool, Finding]
@@ -80,7 +85,7 @@ class Judge:
                     }
                 )
             )
-            trouble = status == _TROUBLE[type_]
+            trouble = status == _TROUBLE[type_] or finding.reason == "PartlyFailing"
             news = (old.reason != finding.reason) if old else (trouble or type_ == "Ready")
             if news and finding.reason != APPLYING:
                 notices.append(Notice(finding, trouble))
@@ -101,7 +106,12 @@ class Judge:
                         "Moved" if before.node else "Served",
                         f"{record.address} {origin} {node} ({owned.cause})",
                     )
-                    notices.append(Notice(finding, warning=owned.cause in ("OwnerLost", "HealthCheckFailed")))
+                    notices.append(
+                        Notice(
+                            finding,
+                            warning=owned.cause in ("OwnerLost", "HealthCheckFailed", "ExitUnreachable"),
+                        )
+                    )
             elif name in long_unowned or not record.spec.nodes:
                 after = AddressStatus(epoch=before.epoch)
             else:
@@ -148,9 +158,15 @@ class Judge:
             "NodeCheckFailing", f"{_some(failing)} cannot reach {what}; check the uplink there"
         )
 
-    def network_and_policies(
-        self, allocation: Allocation, long_agentless: Container[object]
-    ) -> Iterator[Update]:
+    def exits(self, allocation: Allocation) -> Iterator[Update]:
+        for exit in self.cluster.exits.values():
+            after = exit.status.but(checkers=exits.checkers(self.cluster, exit, allocation.granted))
+            yield from self._with_conditions(
+                exit, exit.status, after, Ready=exits.verdict(self.cluster, exit)
+            )
+
+    def network_and_policies(self, allocation: Allocation, overdue: Container[object]) -> Iterator[Update]:
+        """`overdue` has the nodes that have long had no agent, and what has long been in `behind`."""
         cluster, network = self.cluster, self.cluster.network
         strays = stray_pods(cluster)
         status, fault = network_status(cluster, strays)
@@ -180,12 +196,18 @@ class Judge:
             }
             fault = (
                 allocation.refusals.get(key)
-                or self._without_nodes(policy.spec.gateway)
-                or self._node_fault(nodes, stray_of.get(key), long_agentless)
+                or (self._without_nodes(policy.spec.gateway) if policy.spec.address_count else None)
+                or exits.policy_fault(cluster, policy)
+                or self._node_fault(nodes, stray_of.get(key), overdue)
                 or (Finding(APPLYING, "the address is being recorded") if stored != granted else None)
                 or self._unserved(granted)
-                or self._unapplied(policy, granted, {node: applied.get(node, ()) for node in nodes})
+                or self._unapplied(policy, granted, {node: applied.get(node, ()) for node in nodes}, overdue)
             )
+            usable = usable_exits(policy, cluster.exits, cluster.namespaces)
+            declared = (text.strip() for name in usable for text in cluster.exits[name].spec.public_addresses)
+            public = tuple(dict.fromkeys(declared))
+            way_out = "traffic leaves by " + (" and ".join(map(str, granted)) or "each node's address")
+            way_out += f", through {' or else '.join(usable)}" if usable else ""
             overridden = Finding(
                 "LostOverlap",
                 f"some of its traffic follows {_some(winners[key])} instead; narrow a selector or a destination"
@@ -194,10 +216,12 @@ class Judge:
             yield from self._with_conditions(
                 policy,
                 policy.status,
-                policy.status.but(addresses=tuple(map(str, stored)), selected_pods=len(pods[key])),
+                policy.status.but(
+                    addresses=tuple(map(str, stored)), public_addresses=public, selected_pods=len(pods[key])
+                ),
                 Ready=(
                     not fault,
-                    fault or Finding("Applied", f"traffic leaves by {' and '.join(map(str, granted))}"),
+                    fault or Finding("Applied", way_out),
                 ),
                 Overridden=(True, overridden)
                 if winners[key]
@@ -208,13 +232,11 @@ class Judge:
         record = self.cluster.records.get(record_name(address))
         return record is not None and policy in record.policy_keys
 
-    def _node_fault(
-        self, nodes: set[str], stray: Pod | None, long_agentless: Container[object]
-    ) -> Finding | None:
+    def _node_fault(self, nodes: set[str], stray: Pod | None, overdue: Container[object]) -> Finding | None:
         if stray:
             message = f"{stray.name} is outside every known pod range, where new pods cannot be held; {STRAY_REMEDY}"
             return Finding("UnknownPodRange", message)
-        if agentless := [node for node in nodes if node in long_agentless]:
+        if agentless := [node for node in nodes if node in overdue]:
             return Finding(
                 "AgentMissing", f"selected pods run on {_some(agentless)}; start egress-agent there"
             )
@@ -226,25 +248,33 @@ class Judge:
     def _unserved(self, addresses: list[Address]) -> Finding | None:
         for address in addresses:
             record = self.cluster.records[record_name(address)]
-            if not record.status.node:
-                message = (
-                    f"no node serves {address}; if this lasts, check the agents on {_some(record.spec.nodes)}"
-                )
-                return Finding(APPLYING, message)
+            nodes, owner = record.spec.nodes, record.status.node
+            if not nodes:
+                message = f"no gateway node can serve {address}; switch IPv6 on there, or request only an IPv4 address"
+                return Finding("NoGatewayNode", message)
+            if not owner:
+                message = f"no node serves {address}; if this lasts, check the agents on {_some(nodes)}"
+                return Finding("NoOwner" if record.status.epoch else APPLYING, message)
+            if fault := self._node_fault({owner}, None, ()):
+                return fault
         return None
 
     def _unapplied(
-        self, policy: EgressPolicy, addresses: list[Address], applied: Mapping[str, Container[str]]
+        self,
+        policy: EgressPolicy,
+        addresses: list[Address],
+        applied: Mapping[str, Container[str]],
+        overdue: Container[object],
     ) -> Finding | None:
-        ready = policy.status.condition("Ready")
-        # Once Ready, pods that come later are held by their node until it has the policy.
-        if (
-            ready
-            and ready.status == "True"
-            and policy.settled
-            and policy.status.addresses == tuple(map(str, addresses))
-        ):
-            return None
         stamp = applied_stamp(policy, addresses)
         behind = [node for node, stamps in applied.items() if stamp not in stamps]
-        return Finding(APPLYING, f"waiting for the agent on {_some(behind)}") if behind else None
+        self.behind.update((node, stamp) for node in behind if node in self.cluster.reports)
+        if late := [node for node in behind if (node, stamp) in overdue]:
+            message = f"not in force on {_some(late)}; check that the agent there runs and hears a gateway"
+            return Finding("NodeBehind", message)
+        # Once Ready, a node that gets its first selected pod is given time.
+        ready = policy.status.condition("Ready")
+        was_ready = ready and ready.status == "True" and policy.settled
+        if not behind or (was_ready and policy.status.addresses == tuple(map(str, addresses))):
+            return None
+        return Finding(APPLYING, f"waiting for the agent on {_some(behind)}")

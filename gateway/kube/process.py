@@ -6,7 +6,7 @@ import logging
 import os
 import signal
 import sys
-from collections.abc import AsyncIterator, Callable, Coroutine
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
 from contextlib import asynccontextmanager
 from typing import Any
 
@@ -63,12 +63,14 @@ def configure_logs(level: str) -> None:
 
 @asynccontextmanager
 async def serve_probes(
-    port: int, health: Check, readiness: Check, before_scrape: Callable[[], None] = lambda: None
+    port: int, health: Check, readiness: Check, collect: Callable[[], Awaitable[str]] | None = None
 ) -> AsyncIterator[None]:
     async def answer(request: web.BaseRequest) -> web.Response:
         if request.path == "/metrics":
-            before_scrape()
-            return web.Response(body=generate_latest(), headers={"Content-Type": CONTENT_TYPE_LATEST})
+            more = await collect() if collect else ""
+            return web.Response(
+                body=generate_latest() + more.encode(), headers={"Content-Type": CONTENT_TYPE_LATEST}
+            )
         check = {"/healthz": health, "/readyz": readiness}.get(request.path)
         if check is None:
             return web.Response(status=404)

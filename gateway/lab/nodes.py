@@ -13,7 +13,7 @@ from gateway.api import core
 from gateway.api.addresses import FAMILIES
 from gateway.api.model import Json, Labels
 from gateway.lab.control_plane import Api
-from gateway.lab.hosts import Host, wait_for
+from gateway.lab.hosts import Host, LabError, wait_for
 
 ROUTER = {4: "203.0.113.1", 6: "2001:db8::1"}
 POD_NETWORK = {4: "10.244.0.0/16", 6: "fd00:10:244::/48"}
@@ -120,12 +120,12 @@ class Node(Host):
             self.wait_for_agent()
 
     def wait_for_agent(self) -> None:
-        wait_for(
-            lambda: http_get(self, 14791, "/readyz")[0] == 200,
-            f"the agent; see {self.folder / 'agent.log'}",
-            30,
-            0.05,
-        )
+        def ready() -> bool:
+            if self.agent is None or self.agent.poll() is not None:
+                raise LabError(f"the agent on {self.name} has ended; see {self.folder / 'agent.log'}")
+            return http_get(self, 14791, "/readyz")[0] == 200
+
+        wait_for(ready, f"the agent; see {self.folder / 'agent.log'}", 30, 0.05)
 
     def signal_agent(self, number: int) -> None:
         """Signal the agent and its children."""

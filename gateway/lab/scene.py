@@ -4,6 +4,7 @@ import signal
 from itertools import count
 from typing import Any
 
+from gateway.api.exits import EgressExit
 from gateway.api.gateway import EgressAddress, EgressGateway
 from gateway.api.model import Condition, Json, Labels
 from gateway.api.network import EgressNode
@@ -90,9 +91,11 @@ class Scene:
         wait_for(lambda: host.metric("egress_agent_pods") > known, f"{node} to know {pod.name}")
         return pod
 
-    def wait_until_seen(self, pod: Pod, address: str, seconds: float = 10, **how: Any) -> None:
+    def wait_until_seen(
+        self, pod: Pod, address: str, seconds: float = 10, timeout: float = 0.3, **how: Any
+    ) -> None:
         wait_for(
-            lambda: seen_as(pod, timeout=0.3, **how) == address,
+            lambda: seen_as(pod, timeout=timeout, **how) == address,
             f"{pod.name} to be seen as {address}",
             seconds,
         )
@@ -118,7 +121,7 @@ class Scene:
             lab.pods.pop().delete()
         for policy in self.api.request("GET", EgressPolicy.KIND.path())["items"]:
             self.delete_policy(policy["metadata"]["name"], policy["metadata"]["namespace"])
-        for resource in (ClusterEgressPolicy, EgressGateway):
+        for resource in (ClusterEgressPolicy, EgressGateway, EgressExit):
             self.api.request("DELETE", resource.KIND.path())
         for node in lab.nodes.values():
             if node.agent is None:

@@ -8,6 +8,7 @@ import time
 
 import pytest
 
+from gateway.lab.faults import frozen
 from gateway.lab.hosts import wait_for
 from gateway.lab.nodes import LEGACY, command
 from gateway.lab.traffic import OTHER_PARTNER, PARTNER, PARTNER6, Download, Outage, dial, greeting, seen_as
@@ -210,3 +211,66 @@ def test_a_late_node_is_inside_and_dry_run_and_cleanup_leave_it_as_found(scene):
         assert seen_as(pod) == node.address
     finally:
         scene.lab.remove_node(node)
+
+
+def test_policies_come_and_go_quickly(scene):
+    pods = [scene.add_pod(name) for name in scene.lab.nodes]
+    scene.add_policy(egressIP=V4, destinationCIDRs=[PARTNER])
+    scene.edit_gateway(reclaimPolicy="Delete", addresses=["203.0.113.10-203.0.113.90"])
+    with Download(pods[0]) as download:
+        for number in range(60):
+            scene.add_policy(f"p{number}", wait=False, destinationCIDRs=[f"192.0.2.{number}"])
+            if number >= 3:
+                scene.delete_policy(f"p{number - 3}")
+            time.sleep(0.01)
+        scene.wait_for_reason("Applied", "p59")
+        assert download.is_flowing()
+    assert [node.agent.poll() for node in scene.lab.nodes.values()] == [None] * 3
+
+
+def test_a_forward_chain_that_ends_by_rejecting_everything(scene):
+    scene.add_policy(egressIPs=[V4, V6])
+    pod, owner = scene.add_pod(), scene.lab.owner(V4)
+    ours = 2 + (scene.lab.firewall == LEGACY)
+    owner.iptables(f"-I FORWARD {ours + 1} -j REJECT")
+    try:
+        scene.wait_until_seen(pod, V4)
+        assert owner.iptables("-S FORWARD").endswith("-j REJECT --reject-with icmp-port-unreachable\n")
+    finally:
+        owner.iptables("-D FORWARD -j REJECT")
+
+
+@pytest.mark.any_firewall
+def test_other_programs_nftables_writes_are_no_repairs_and_stop_nothing(scene):
+    repairs = scene.worker.metric("egress_agent_repairs_total")
+    scene.add_policy(egressIP=V4)
+    scene.add_pod()
+    # iptables-nft cannot read a table with a rule like this.
+    scene.worker.run("nft", "insert rule ip filter FORWARD ct state established,related accept")
+    try:
+        time.sleep(0.6)
+        assert scene.worker.metric("egress_agent_repairs_total") == repairs
+        scene.worker.stop_agent()
+        scene.worker.run(command("egress-agent"), "--cleanup")
+        scene.worker.start_agent()
+        scene.wait_until_seen(scene.add_pod(), V4)
+    finally:
+        handle = re.search(
+            r"ct state.*handle (\d+)", scene.worker.run("nft", "-a", "list chain ip filter FORWARD")
+        )[1]
+        scene.worker.run("nft", f"delete rule ip filter FORWARD handle {handle}")
+
+
+@pytest.mark.any_firewall
+def test_a_node_that_the_controller_does_not_know_still_holds_new_pods(scene):
+    scene.add_policy(egressIP=V4)
+    with frozen(scene.lab.controllers[-1]):
+        node = scene.lab.add_node("late")
+        try:
+            node.start_agent(wait=False)
+            wait_for(lambda: "egress-gateway" in node.run("nft", "list", "tables"), "the agent's rules")
+            pod = scene.lab.new_pod("late", scene.namespace)
+            pod.attach()
+            assert seen_as(pod, timeout=0.3) == "silence"
+        finally:
+            scene.lab.remove_node(node)

@@ -389,3 +389,62 @@ def test_three_gateways_fail_one_after_another_and_a_restarted_worker_follows():
                 assert download.is_flowing()
         assert lab.owner(V4) not in (first, second)
         assert scene.sources() == {V4}
+
+
+@any_firewall
+def test_agents_that_restart_without_the_api_server_still_fail_over(scene):
+    pod, owner, standby = start(scene)
+    with frozen(scene.lab.api_server):
+        for node in (scene.worker, standby):
+            node.stop_agent(signal.SIGKILL)
+            node.start_agent(wait=False)
+        owner.power_off()
+        scene.wait_until_seen(pod, V4, 15)
+    moved_to(scene, standby, "OwnerLost")
+
+
+@any_firewall
+def test_an_owner_that_cannot_be_programmed_gives_up_its_address(scene):
+    pod, owner, standby = start(scene)
+    with owner.socket(V4, socket.SOCK_DGRAM) as squatter:
+        with frozen(owner.agent):
+            owner.ip("link delete egw0")
+            squatter.bind(("", 14789))
+        moved_to(scene, standby, "HealthCheckFailed")
+        scene.wait_until_seen(pod, V4)
+    owner.wait_for_agent()
+
+
+@any_firewall
+def test_ready_is_withdrawn_when_every_gateway_has_stopped_or_died(scene):
+    start(scene)
+    for node in scene.gateways:
+        node.stop_agent()
+    scene.wait_for_reason("NoOwner")
+    for node in scene.gateways:
+        node.start_agent()
+    scene.wait_for_reason("Applied")
+    for node in scene.gateways:
+        node.power_off()
+    wait_for(
+        lambda: scene.policy().status.condition("Ready").reason == "NodeBehind", "the worker to tell", 40, 0.2
+    )
+
+
+def test_gateways_with_ipv6_switched_off_serve_ipv4():
+    with running(gateways=["gw-a"]) as lab:
+        scene = Scene(lab)
+        (gateway,) = scene.gateways
+        gateway.stop_agent()
+        gateway.sysctl({"ipv6/conf/all/disable_ipv6": 1})
+        gateway.start_agent()
+        scene.add_policy("both", wait=False, egressIPs=["203.0.113.11", V6], destinationCIDRs=[OTHER_PARTNER])
+        assert "switch IPv6 on" in scene.wait_for_reason("NoGatewayNode", "both").message
+        scene.add_policy()
+        pod = scene.add_pod()
+        assert scene.policy().status.addresses == (V4,)
+        assert [seen_as(pod), seen_as(pod, OTHER_PARTNER), seen_as(pod, PARTNER6)] == [
+            V4,
+            "203.0.113.11",
+            "refused",
+        ]

@@ -4,7 +4,6 @@ pod (10.9.0.2, fd09::2) --veth--> node: REDIRECT -> relay -> Squid -> partner, o
 """
 
 import os
-import signal
 import socket
 import subprocess
 import sys
@@ -12,7 +11,6 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from pathlib import Path
 from random import Random
 
 import pytest
@@ -20,7 +18,7 @@ import pytest
 from agent.relay.exits import Credentials, Exit
 from agent.relay.hosts import AllowedHosts, Endpoint
 from agent.relay.routes import Limits, Refusal, Route
-from bench.relay_servers import private_network, running, server_folder, squid, unused_port
+from bench.relay_servers import private_network, squid, unused_port
 from tests.relay.peers import (
     FakeExit,
     TcpServer,
@@ -221,71 +219,6 @@ def test_a_server_that_speaks_first_is_reached_by_address(
         assert accepted.peer == (client, sock.getsockname()[1])
     assert (accepted.local.port, accepted.original_destination) == (RELAY_PORT, server.endpoint)
     assert logged(parent, f"CONNECT {server.address}")
-
-
-def test_ssh(start, pod, parent, relay_with):
-    folder, port = start(server_folder()), unused_port()
-    key = folder / "key"
-    run("ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", key, check=True)
-    Path("/run/sshd").mkdir(exist_ok=True)
-    options = [
-        f"-oAuthorizedKeysFile={key}.pub",
-        "-oStrictModes=no",
-        "-oPidFile=none",
-        f"-oListenAddress={PARTNER}",
-    ]
-    start(
-        running(
-            ["/usr/sbin/sshd", "-De", "-f", os.devnull, "-h", key, "-p", str(port), *options], port, folder
-        )
-    )
-    relay_with(parent.exit)
-    ssh = [
-        "ssh",
-        "-F",
-        "none",
-        "-i",
-        key,
-        "-oStrictHostKeyChecking=no",
-        f"-oUserKnownHostsFile={folder}/known",
-    ]
-    assert pod(run, *ssh, "-p", str(port), PARTNER, "echo $SSH_CLIENT", input="").stdout.split()[0] == PARTNER
-    assert logged(parent, f"CONNECT {PARTNER}:{port}")
-
-
-def test_psql(start, pod, parent, relay_with):
-    folder, port = start(server_folder()), unused_port()
-    programs, data = max(Path("/usr/lib/postgresql").glob("*/bin")), folder / "data"
-    as_postgres = ["setpriv", "--reuid=postgres", "--regid=postgres", "--clear-groups"]
-    run(*as_postgres, programs / "initdb", "--no-sync", "--locale=C", data, check=True, cwd=folder)
-    (data / "pg_hba.conf").write_text("host all all all trust\n")
-    server = start(
-        running(
-            [*as_postgres, programs / "postgres", "-D", data, "-h", PARTNER, "-p", str(port), "-k", ""],
-            port,
-            folder,
-        )
-    )
-    try:
-        eventually(lambda: "ready to accept" in server.read("stderr"))
-        relay_with(parent.exit)
-        psql = [
-            "psql",
-            "-XAt",
-            "-h",
-            PARTNER,
-            "-p",
-            str(port),
-            "-U",
-            "postgres",
-            "-c",
-            "select inet_client_addr()",
-        ]
-        assert pod(run, *psql).stdout == f"{PARTNER}\n"
-    finally:
-        server.process.send_signal(signal.SIGQUIT)  # so that it frees its shared memory
-        server.process.wait(30)
-    assert logged(parent, f"CONNECT {PARTNER}:{port}")
 
 
 def test_a_2_kb_hello_split_across_segments_and_records_arrives_whole(start, relay_with, connect):

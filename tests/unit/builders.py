@@ -59,7 +59,7 @@ class World:
 
     def cluster(self):
         peers = [
-            Peer(name=name, address=node.addresses[0], index=int(name[1:]), pod_cidrs=node.pod_cidrs)
+            Peer(name=name, address=node.addresses[0], index=int(name[1:]))
             for name, node in self.nodes.items()
         ]
         network = EgressNetwork(metadata=metadata("cluster"), status=NetworkStatus(peers=peers))

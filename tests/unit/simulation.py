@@ -2,11 +2,11 @@
 
 import heapq
 import random
-from itertools import count
+from itertools import count, product
 
 from agent.failover import reports
 from agent.failover.ownership import Condition, Duty, Ownership
-from agent.failover.reports import Claim
+from agent.failover.reports import Cause, Claim
 
 
 class Simulation:
@@ -26,6 +26,7 @@ class Simulation:
         self.blocked, self.unplugged, self.failing = set(), set(), set()
         self.loss, self.delay = 0.0, 0.0005
         self.history = []
+        self.copies = False
         for node in self.everyone:
             self.start(node)
         self.at(1, self.every_second)
@@ -36,8 +37,11 @@ class Simulation:
     def start(self, node):
         self.machines[node] = machine = Ownership(node, self.now)
         self.paused_until[node] = 0
-        machine.configure(dict(self.duties), self.everyone)
+        self.configure(machine)
         self.tell_health(node)
+
+    def configure(self, machine):
+        machine.configure(dict(self.duties), self.everyone)
 
     def kill(self, node):
         self.machines.pop(node, None)
@@ -46,7 +50,9 @@ class Simulation:
         def tell(machine):
             failing = node in self.failing
             machine.set_conditions(dict.fromkeys(self.duties, Condition(True, failing, failing)))
-            machine.passed_at = {} if failing else dict.fromkeys(self.duties, self.now)
+            machine.passed_at = {
+                (each, Cause.HealthCheckFailed): self.now for each in self.duties if not failing
+            }
 
         self.deliver(node, tell)
 
@@ -100,6 +106,8 @@ class Simulation:
     def every_second(self):
         for node, machine in self.machines.items():
             self.tell_health(node)
+            if self.copies:
+                self.deliver(node, lambda each: each.set_copied(product(self.duties, self.gateways)))
             for address, tenure in machine.owned.items() if self.now >= self.paused_until[node] else ():
                 for other in set(self.gateways) - {node}:
                     claim = Claim(tenure.epoch, node)

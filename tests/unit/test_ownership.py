@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytest
 
-from agent.failover.ownership import Move
+from agent.failover.ownership import Duty, Move, Ownership
 from agent.failover.reports import Cause
 from tests.unit.simulation import Simulation
 
@@ -81,7 +81,7 @@ def test_a_failing_owner_hands_over_only_to_a_node_that_passes():
 def disturb(simulation):
     chance = simulation.chance
     node, other = chance.sample(sorted(simulation.everyone), 2)
-    match chance.randrange(9):
+    match chance.randrange(11):
         case 0:
             simulation.kill(node)
         case 1:
@@ -104,6 +104,16 @@ def disturb(simulation):
             simulation.loss, simulation.delay = chance.choice([0, 0.1, 0.6]), chance.choice([0.001, 0.1, 0.5])
         case 8:
             simulation.blocked.clear()
+        case 9 | 10:
+            # The controller asks for a move or ranks afresh, and each node hears of it in its own time.
+            address, duty = chance.choice(list(simulation.duties.items()))
+            ranking = tuple(chance.sample(duty.ranking, len(duty.ranking)))
+            move = Move(ranking[0], chance.randint(1, 4), Cause.Requested)
+            simulation.duties[address] = replace(
+                duty, ranking=ranking, generation=duty.generation + 1, move=move
+            )
+            for each in simulation.everyone:
+                simulation.at(chance.uniform(0, 1), simulation.deliver, each, simulation.configure)
 
 
 @pytest.mark.parametrize("batch", range(BATCHES))
@@ -111,6 +121,7 @@ def test_one_healthy_owner_emerges_from_any_history(batch):
     for seed in range(batch, HISTORIES, BATCHES):
         # A longer interval than the default: the same logic, in fewer steps.
         simulation = Simulation(seed, gateways=2 + seed % 3, workers=seed // 3 % 3, interval=0.1)
+        simulation.copies = True
         for _ in range(simulation.chance.randint(2, 9)):
             disturb(simulation.run(simulation.chance.expovariate(2)))
         # Loss and delay end. Dead and unplugged nodes stay so, and in half of the histories partitions do.
@@ -128,3 +139,11 @@ def test_one_healthy_owner_emerges_from_any_history(batch):
                 for node in simulation.machines.keys() - simulation.unplugged:
                     assert simulation.machines[node].owners[address] == owners[0], seed
         assert len(simulation.run(2).history) == settled, (seed, simulation.history)
+
+
+def test_telling_thousands_of_nodes_is_spread_between_heartbeats():
+    machine = Ownership(1, 0)
+    machine.configure({0: Duty((1, 2))}, set(range(1, 5001)))
+    turns = [machine.step(number / 5000)[0] for number in range(200)]
+    assert max(map(len, turns)) < 100
+    assert set().union(*turns) == set(range(2, 5001))

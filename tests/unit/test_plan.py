@@ -6,7 +6,8 @@ import pytest
 
 from agent.plan.build import Slots, View, build_plan
 from agent.plan.identity import CniResult, attach, holders
-from agent.plan.model import DIRECT, HOLD, REFUSE, Link, Marks
+from agent.plan.model import Link, Marks
+from agent.plan.rules import DIRECT, HOLD, REFUSE, RELAY
 from gateway.api.matching import overlaps
 from gateway.api.policy import EgressPolicy
 from gateway.api.selectors import Selector
@@ -137,12 +138,12 @@ def test_past_the_mark_space_traffic_is_refused_and_the_node_says_so():
     world = World(gateway(), *(policy(f"a/p{n}", n, destinationCIDRs=[f"198.51.100.{n}"]) for n in range(6)))
     world.pods["a/x"] = pod("a/x", "n1", ["10.244.1.2"])
     plan, _ = build_plan(view_of(world), Slots(Marks(0b10101)))
-    assert [rule.verdict for rule in plan.pods[0].rules] == [1, 2, 3, 4, 5, REFUSE]
-    assert "--mark-mask has room for 5" in plan.error
+    assert [rule.verdict for rule in plan.pods[0].rules] == [1, 2, 3, 4, REFUSE, REFUSE]
+    assert "--mark-mask has room for 4" in plan.error
 
 
 def test_marks_are_distinct_and_stay_inside_the_mask():
-    marks = [MARKS.of(verdict) for verdict in (HOLD, REFUSE, *range(1, MARKS.slots + 1))]
+    marks = [MARKS.of(verdict) for verdict in (HOLD, REFUSE, RELAY, *range(1, MARKS.slots + 1))]
     assert len(set(marks)) == 1023 and all(0 < mark == mark & 0x0F3F for mark in marks)
 
 

@@ -1,11 +1,12 @@
 from dataclasses import replace
 
+from gateway.api.exits import EgressExit
 from gateway.api.gateway import AddressStatus
 from gateway.api.network import NodeStatus, Owned, applied_stamp
-from gateway.controller import network
+from gateway.controller import exits, network
 from gateway.controller.cluster import Durations, Ranges
 from gateway.controller.status import Judge
-from tests.unit.builders import World, gateway, pod, policy
+from tests.unit.builders import World, gateway, metadata, pod, policy
 
 ADDRESS = "203.0.113.10"
 
@@ -98,3 +99,21 @@ def test_a_duration_starts_again_after_a_break():
         False,
         False,
     ]
+
+
+def test_of_two_nodes_with_one_address_only_the_live_one_is_a_peer():
+    world = World(nodes=3)
+    world.nodes["n3"] = replace(world.nodes["n3"], addresses=world.nodes["n1"].addresses, ready=False)
+    status, fault = network.network_status(world.cluster(), [])
+    assert [peer.name for peer in status.peers] == ["n1", "n2"]
+    assert fault.message.startswith("n3 cannot join")
+
+
+def test_a_proxy_gets_few_checkers_however_many_nodes_and_policies_there_are():
+    exit = EgressExit.model_validate(
+        {"metadata": metadata("x"), "spec": {"url": "p:1", "namespaceSelector": {}}}
+    )
+    world = World(gateway(), *(policy(f"a/p{n}", n, exits=["x"]) for n in range(10)), nodes=200)
+    chosen = exits.checkers(replace(world.cluster(), exits={"x": exit}), exit, world.allocation.granted)
+    assert [checker.policy for checker in chosen] == ["a/p0", "a/p1", "a/p2", "a/p3"]
+    assert len({checker.node for checker in chosen}) == 4

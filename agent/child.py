@@ -16,7 +16,10 @@ _RESTART_DELAY = 0.5
 class Child:
     """Starts with its first orders, is restarted if it dies, and ends when the agent does."""
 
-    def __init__(self, module: str, on_state: Callable[[], None]) -> None:
+    def __init__(self, module: str, on_state: Callable[[], None], lend: int | None = None) -> None:
+        """`lend` is a descriptor that the child inherits."""
+        self._lent = () if lend is None else (lend,)
+        self._running: set[asyncio.Task[None]] = set()
         self._module, self._on_state = module, on_state
         # What it last told us; empty while it is not running.
         self.state: dict[str, Any] = {}
@@ -26,12 +29,13 @@ class Child:
         self._task: asyncio.Task[None] | None = None
         self._stdin: asyncio.StreamWriter | None = None
 
-    def configure(self, orders: dict[str, Any]) -> None:
-        """Its main orders. A new address, port or index needs a new process."""
-        identity = orders["me"], orders["address"], orders["port"]
+    def configure(self, orders: dict[str, Any], identity: object) -> None:
+        """Its main orders. A new identity, such as a port to bind, needs a new process."""
         if identity != self._identity:
             self.stop()
             self._identity, self._task = identity, asyncio.create_task(self._supervise())
+            self._running.add(self._task)
+            self._task.add_done_callback(self._running.discard)
         self.order("", orders)
 
     def order(self, topic: str, order: dict[str, Any], again: bool = False) -> None:
@@ -46,25 +50,31 @@ class Child:
         self._task = self._stdin = self._identity = None
         self.state, self.error = {}, ""
 
+    async def ended(self) -> None:
+        await asyncio.gather(*self._running, return_exceptions=True)
+
     def _send(self, order: dict[str, Any]) -> None:
         if self._stdin and not self._stdin.is_closing():
             self._stdin.write(json.dumps(order).encode() + b"\n")
 
     async def _supervise(self) -> None:
         while True:
-            await self._run_once()
+            try:
+                await self._run_once()
+            except Exception:
+                log.exception("cannot run a child process", module=self._module)
             self._stdin, self.state = None, {}
             log.error("child process ended", module=self._module, error=self.error)
             self._on_state()
             await asyncio.sleep(_RESTART_DELAY)
 
     async def _run_once(self) -> None:
-        # Isolated and without site-packages: it needs only the standard library, and starts in 30 ms.
-        root = str(Path(__file__).parents[2])
-        program = f"import sys; sys.path.append({root!r}); from {self._module} import main; main()"
+        # With our own import path but without `site`, which would load what the child has no use for.
+        path = [str(Path(__file__).parents[1]), *sys.path[1:]]
+        program = f"import sys; sys.path[:] = {path!r}; from {self._module} import main; main()"
         pipe = asyncio.subprocess.PIPE
         process = await asyncio.create_subprocess_exec(
-            sys.executable, "-IS", "-c", program, stdin=pipe, stdout=pipe, limit=1 << 22
+            sys.executable, "-IS", "-c", program, stdin=pipe, stdout=pipe, limit=1 << 24, pass_fds=self._lent
         )
         assert process.stdin and process.stdout
         try:

@@ -1,0 +1,71 @@
+"""What the failover processes need to know, as plain values that go through a pipe or into a file."""
+
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any
+
+from agent.plan.build import View
+from agent.plan.model import NodePlan
+from agent.relay.exits import parse_proxy_url
+from gateway.api.exits import usable_exits
+from gateway.api.gateway import Failover, by_index
+
+
+def failover_orders(view: View, plan: NodePlan, tables: Mapping[int, int]) -> dict[str, Any]:
+    """`tables` has the routing table of each address index that this node steers to."""
+    assert plan.node is not None
+    index_of = {peer.name: peer.index for peer in plan.peers}
+    duties, checks = [], {}
+    for index, record in sorted(by_index(view.records.values()).items()):
+        spec, gateway, served = (
+            record.spec,
+            view.gateways.get(record.spec.gateway),
+            index in plan.served_by_index,
+        )
+        if not spec.nodes or not (served or index in tables):
+            continue
+        # For each of the address's policies that has exits: those of which one must be reachable.
+        exits = [
+            usable
+            for key in (record.policy_keys if served else ())
+            if key in view.policies
+            and (usable := usable_exits(view.policies[key], view.exits, view.namespaces))
+        ]
+        for name in {name for group in exits for name in group}:
+            with suppress(ValueError):
+                checks[f"exit/{name}"] = [f"tcp://{parse_proxy_url(view.exits[name].spec.url).proxy}"]
+        if served and gateway and gateway.spec.health_check.targets:
+            checks[spec.gateway] = list(gateway.spec.health_check.targets)
+        timing = gateway.spec.failover if gateway else Failover()
+        duties.append(
+            {
+                "index": index,
+                "address": str(record.address),
+                "gateway": spec.gateway,
+                "served": served,
+                "exits": [[f"exit/{name}" for name in group] for group in exits],
+                "table": tables.get(index, 0),
+                # Never claim what we would not translate.
+                "ranking": [
+                    index_of[name]
+                    for name in spec.nodes
+                    if name in index_of and (served or name != view.node)
+                ],
+                "generation": record.metadata.generation,
+                "holder": index_of.get(record.status.node, 0),
+                "epoch": record.status.epoch,
+                "move": spec.move and [index_of.get(spec.move.node, 0), spec.move.epoch, spec.move.reason],
+                "interval": timing.heartbeat_interval_ms / 1000,
+                "missed": timing.missed_heartbeats,
+            }
+        )
+    return {
+        "me": plan.node.index,
+        "address": plan.node.address,
+        "port": plan.network.heartbeat_port,
+        "peers": [[peer.index, peer.address] for peer in plan.peers],
+        "names": [[peer.index, peer.name] for peer in plan.peers],
+        "transit": [str(plan.network.transit.network(family)) for family in (4, 6)],
+        "duties": duties,
+        "targets": checks,
+    }

@@ -1,0 +1,84 @@
+"""Chooses who checks each exit, and makes one verdict of what the nodes report."""
+
+from collections.abc import Mapping
+from hashlib import blake2s
+
+from gateway.api.addresses import Address
+from gateway.api.exits import Checker, EgressExit, usable_exits
+from gateway.api.model import Finding
+from gateway.api.policy import APPLYING, EgressPolicy
+from gateway.controller.cluster import Cluster
+
+# However large the cluster, a proxy gets routine checks from this many nodes.
+_FEWEST_CHECKERS, _MOST_CHECKERS = 2, 4
+
+
+def checkers(cluster: Cluster, exit: EgressExit, granted: Mapping[str, list[Address]]) -> tuple[Checker, ...]:
+    """Checks leave by a policy's address, since the proxy may admit no other."""
+    by_source: dict[tuple[Address, ...], str] = {}
+    for policy in sorted(cluster.policies.values(), key=lambda each: each.seniority):
+        if exit.name in usable_exits(policy, cluster.exits, cluster.namespaces):
+            if policy.spec.address_count == 0:
+                by_source.setdefault((), "")
+            elif policy.key in granted:
+                by_source.setdefault(tuple(granted[policy.key]), policy.key)
+    policies = list(by_source.values())[:_MOST_CHECKERS] or [""]
+    gateways = {node.name for nodes in cluster.gateway_nodes.values() for node in nodes}
+    able = [
+        peer.name
+        for peer in cluster.network.status.peers
+        if peer.name in cluster.nodes and cluster.nodes[peer.name].ready
+    ]
+    # Gateway nodes first, as they come and go least; the hash keeps the choice still.
+    able.sort(key=lambda node: (node not in gateways, blake2s(f"{exit.name} {node}".encode()).digest()))
+    turns = range(max(len(policies), _FEWEST_CHECKERS)) if able else ()
+    return tuple(
+        dict.fromkeys(
+            Checker(node=able[turn % len(able)], policy=policies[turn % len(policies)]) for turn in turns
+        )
+    )
+
+
+def verdict(cluster: Cluster, exit: EgressExit) -> tuple[bool, Finding]:
+    reports = [
+        (node, each)
+        for node, report in sorted(cluster.reports.items())
+        if node in cluster.nodes and cluster.nodes[node].ready
+        for each in report.exits
+        if (each.name, each.version) == (exit.name, exit.version)
+    ]
+    failures = [(node, each) for node, each in reports if each.reason]
+    passing = any(each.passing for _, each in reports)
+    if failures:
+        node, failure = failures[0]
+        if passing:
+            return True, Finding("PartlyFailing", f"it works for some; from {node}, it {failure.message}")
+        return False, Finding(failure.reason, f"the proxy {failure.message} (seen from {node})")
+    if passing:
+        return True, Finding("Healthy", "connections get through")
+    if reports and not exit.spec.health_check.targets:
+        return True, Finding(
+            "NotVerified", "nothing speaks against it; set spec.healthCheck.targets to be sure"
+        )
+    return False, Finding(APPLYING, "waiting for the first check")
+
+
+def policy_fault(cluster: Cluster, policy: EgressPolicy) -> Finding | None:
+    usable = usable_exits(policy, cluster.exits, cluster.namespaces)
+    meanwhile = f"; traffic goes through {', '.join(usable)} meanwhile" if usable else ""
+    for name in (name for name in policy.spec.exits if name not in usable):
+        if name not in cluster.exits:
+            return Finding(
+                "ExitNotFound",
+                f"there is no EgressExit named {name}; create it, or edit spec.exits{meanwhile}",
+            )
+        return Finding(
+            "ExitNotAllowed",
+            f"the EgressExit {name} does not admit the namespace {policy.metadata.namespace};"
+            f" ask an administrator to cover it with the exit's spec.namespaceSelector{meanwhile}",
+        )
+    conditions = [cluster.exits[name].status.condition("Ready") for name in usable]
+    down = [each for each in conditions if each and each.status == "False" and each.reason != APPLYING]
+    if down and len(down) == len(usable):
+        return Finding("NoHealthyExit", f"connections are refused; {usable[0]}: {down[0].message}")
+    return None
