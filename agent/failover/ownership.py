@@ -261,10 +261,12 @@ class Ownership:
         def standing(node: int, fitness: Fitness) -> tuple[int, int]:
             return Fitness.READY if fitness == Fitness.LISTENING else fitness, duty.ranking.index(node)
 
-        # A live node that has said nothing on the address is about to learn of it.
+        # A live node that has said nothing on the address is about to learn of it. One whose latest word
+        # we have missed may own it.
         better = sum(
             standing(node, others[node].fitness if node in others else Fitness.READY)
             < standing(self.me, fitness)
+            or not self.peers.known[node].current
             for node in duty.ranking
             if node in self.peers.live
         )

@@ -265,7 +265,7 @@ class _Renderer:
             ),
             "EGW-GUARD": (
                 f"-o {tunnel.NAME} -g EGW-INTO-TUNNEL",
-                f"-m conntrack --ctrepldst {transit} --ctdir ORIGINAL -j DROP",
+                f"-m conntrack --ctrepldst {transit} ! --ctorigsrc {transit} --ctdir ORIGINAL -j DROP",
                 *self.within(
                     plan.pod_ranges,
                     "src",

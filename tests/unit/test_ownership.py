@@ -147,3 +147,12 @@ def test_telling_thousands_of_nodes_is_spread_between_heartbeats():
     turns = [machine.step(number / 5000)[0] for number in range(200)]
     assert max(map(len, turns)) < 100
     assert set().union(*turns) == set(range(2, 5001))
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_the_end_of_a_partition_moves_nothing(seed):
+    simulation = Simulation(seed, addresses=1).run(1)
+    simulation.blocked = {pair for node in (2, 3) for pair in ((1, node), (node, 1))}
+    assert simulation.run(4 + seed / 10).owners(0) == [2]
+    simulation.blocked.clear()
+    assert len(simulation.run(5).history) == 2

@@ -1,0 +1,36 @@
+"""The reference tables name what the code has."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[2]
+DOCS = "".join(path.read_text() for path in (ROOT / "docs").glob("*.md"))
+
+
+@pytest.mark.parametrize(
+    ("files", "pattern"),
+    [
+        (
+            "agent/metrics.py gateway/*/*.py",
+            r'"(egress_[a-z_]+(?:_total|_seconds|_pods|_owned|_leader|policies|addresses))"',
+        ),
+        ("agent/main.py gateway/controller/main.py gateway/kube/process.py", r'"(--[a-z-]+)"'),
+    ],
+)
+def test_every_metric_and_option_is_documented(files, pattern):
+    sources = "".join(path.read_text() for glob in files.split() for path in ROOT.glob(glob))
+    names = set(re.findall(pattern, sources))
+    assert len(names) > 10
+    assert [name for name in names if f"`{name}`" not in DOCS] == []
+
+
+def test_links_between_pages_lead_somewhere():
+    for page in [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]:
+        for target, anchor in re.findall(r"\]\(([\w/.-]+\.md)(?:#([\w-]+))?\)", page.read_text()):
+            headings = re.findall(r"^#+ (.+)", (page.parent / target).read_text(), re.MULTILINE)
+            assert not anchor or anchor in [heading.lower().replace(" ", "-") for heading in headings], (
+                page,
+                anchor,
+            )
