@@ -27,6 +27,7 @@ class Child:
         self._orders: dict[str, dict[str, Any]] = {}
         self._identity: object = None
         self._task: asyncio.Task[None] | None = None
+        self._process: asyncio.subprocess.Process | None = None
         self._stdin: asyncio.StreamWriter | None = None
 
     def configure(self, orders: dict[str, Any], identity: object) -> None:
@@ -50,6 +51,11 @@ class Child:
         self._task = self._stdin = self._identity = None
         self.state, self.error = {}, ""
 
+    def kill(self) -> None:
+        """It is started again."""
+        if self._process and self._process.returncode is None:
+            self._process.kill()
+
     async def ended(self) -> None:
         await asyncio.gather(*self._running, return_exceptions=True)
 
@@ -64,6 +70,7 @@ class Child:
             except Exception:
                 log.exception("cannot run a child process", module=self._module)
             self._stdin, self.state = None, {}
+            self.error = self.error or f"the process {self._module} ended; see the agent's log"
             log.error("child process ended", module=self._module, error=self.error)
             self._on_state()
             await asyncio.sleep(_RESTART_DELAY)
@@ -78,7 +85,7 @@ class Child:
         )
         assert process.stdin and process.stdout
         try:
-            self._stdin = process.stdin
+            self._process, self._stdin = process, process.stdin
             for topic in sorted(self._orders):
                 self._send(self._orders[topic])
             async for line in process.stdout:

@@ -24,6 +24,7 @@ from agent.plan.build import Slots, View, build_plan
 from agent.plan.duties import failover_orders
 from agent.plan.flows import may_strand_flows
 from agent.plan.model import NodePlan
+from agent.plan.rules import RELAY_INDEX
 from agent.pods import PodFinder
 from agent.state import StateFile
 from gateway.api.network import NodeStatus
@@ -81,8 +82,8 @@ class Agent:
             return problem
         if self._plan is None or self._plan.node is None:
             return "waiting for the API server and the controller"
-        if self.exits.starting:
-            return "starting the relay"
+        if self.exits.behind:
+            return "waiting for the relay"
         return "listening for the other gateway nodes" if self.failover.listening else ""
 
     async def keep_applying(self) -> None:
@@ -184,7 +185,8 @@ class Agent:
         plan, failover = self._plan, self.failover
         if plan is None and not self._error:
             return
-        unrouted, applied = failover.unrouted, plan.applied if plan and not self.exits.starting else ()
+        unrouted = failover.unrouted | ({RELAY_INDEX} if self.exits.behind else set())
+        applied = plan.applied if plan else ()
         self._cluster.report(
             NodeStatus(
                 firewall=self._firewall.flavour,
@@ -207,6 +209,7 @@ class Agent:
         while True:
             self._last_patrol = monotonic()
             self._finder.look_for_folder()
+            self.exits.check_pulse()
             if self._plan is not None and not self._error:
                 try:
                     parts = {"routing": self._routing.disturbed(), "firewall": self._firewall.disturbed()}

@@ -115,7 +115,7 @@ def outages(firewall: str) -> Iterator[Row]:
                 with Outage(pod) as stream:
                     lab.control.run(command("egressctl"), "move", ADDRESS)
                 gaps.append(stream.longest_gap)
-                lost += max(stream.sent - stream.answered, 0)
+                lost += stream.sent - stream.answered
             kept = "kept" if download.is_flowing() else "LOST"
         yield Row(
             "planned move", milliseconds(gaps), f"{lost} datagrams unanswered, connection {kept}", "20 ms"

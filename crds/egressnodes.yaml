@@ -121,6 +121,10 @@ spec:
                     version:
                       description: Its UID and generation.
                       type: string
+                    source:
+                      default: 0
+                      description: Which policies' addresses it was dialled from; 0 for the node's own, -1 for any.
+                      type: integer
                     passing:
                       default: false
                       description: Whether a check or a connection has got through.

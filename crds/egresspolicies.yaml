@@ -217,9 +217,13 @@ spec:
                 description: 'With exits, the only hosts that may be reached: example.com, *.example.com or an address,
                   each with an optional :port. Absent means all.'
                 items:
-                  maxLength: 259
+                  maxLength: 253
                   pattern: ^((\*\.)?([A-Za-z0-9_-]{1,63}\.)*[A-Za-z_][A-Za-z0-9_-]{0,62}\.?|((25[0-5]|2[0-4][0-9]|1[0-9][0-9]|[1-9]?[0-9])\.){3}(25[0-5]|2[0-4][0-9]|1[0-9][0-9]|[1-9]?[0-9])|\[[0-9A-Fa-f:.]+\])(:([1-9][0-9]{0,3}|[1-5][0-9]{4}|6[0-4][0-9]{3}|65[0-4][0-9]{2}|655[0-2][0-9]|6553[0-5]))?$
                   type: string
+                  x-kubernetes-validations:
+                  - message: only an IPv6 address goes in brackets
+                    rule: '!self.startsWith(''['') || (self.contains('']'') && self.substring(1, self.indexOf('']'')).contains('':'')
+                      && isIP(self.substring(1, self.indexOf('']''))))'
                 maxItems: 4096
                 type: array
             required:

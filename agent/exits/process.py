@@ -82,7 +82,7 @@ class NodeRelay:
     def obey(self, order: dict[str, Any]) -> None:
         if "scrape" in order:
             self.metrics = generate_latest(self.registry).decode()
-        else:
+        elif "exits" in order:
             before, self.orders, self.router = self.orders, order, Router(order, self.lookups)
             self.relay.configure(_exits(order), self.router)
             # Pods come and go all the time, and that alone changes no other pod's route.

@@ -1,5 +1,6 @@
 """Tells the relay which pod and policy a connection belongs to, and which address to dial the exit from."""
 
+import logging
 import socket
 from ipaddress import ip_address
 from typing import Any
@@ -18,6 +19,15 @@ _TUNNEL = b"egw0"
 
 def _packed(host: str) -> bytes:
     return socket.inet_pton(socket.AF_INET6 if ":" in host else socket.AF_INET, host)
+
+
+def _allowed(policy: str, patterns: list[str]) -> AllowedHosts | None:
+    try:
+        return AllowedHosts.parse(patterns) if patterns else None
+    except ValueError as error:
+        # The API server should have refused it. One policy's mistake must not stop the others.
+        logging.error("%s allows no host: %s", policy, error)
+        return AllowedHosts.parse([])
 
 
 class Router:
@@ -40,7 +50,7 @@ class Router:
         ]
         self._pods = {_packed(address): (name, rule_lists[place]) for address, name, place in orders["pods"]}
         self._policies = {
-            key: (tuple(exits), AllowedHosts.parse(hosts) if hosts else None, source)
+            key: (tuple(exits), _allowed(key, hosts), source)
             for key, (exits, hosts, source) in orders["policies"].items()
         }
         self._marks: dict[int, list[int]] = dict(orders["marks"])
@@ -71,7 +81,7 @@ class Router:
         mark = self._marks.get(source, (0, 0))[ipv6]
         if not mark:
             message = f"cannot be reached over IPv{6 if ipv6 else 4}: the policy has no such address"
-            raise Failure(Reason.UNREACHABLE, message)
+            raise Failure(Reason.NO_SOURCE, message)
         sock.setsockopt(socket.SOL_SOCKET, socket.SO_MARK, netlink.u32(mark))
         # Should the mark's rule be gone, the packet dies in the tunnel and does not show the node's address.
         sock.setsockopt(socket.SOL_SOCKET, socket.SO_BINDTODEVICE, _TUNNEL)

@@ -11,12 +11,12 @@ from typing import Any
 from agent.child import Child
 from agent.exits.settings import Secret, credentials_of
 from agent.plan.build import View
-from agent.plan.model import NodePlan
+from agent.plan.model import NodePlan, Relayed
 from agent.relay.reasons import Reason
 from gateway.api.addresses import FAMILIES
 from gateway.api.exits import EgressExit
 from gateway.api.model import Finding
-from gateway.api.network import ExitReport
+from gateway.api.network import ANY_SOURCE, WRONG_FAMILY, ExitReport
 
 _REASONS = {
     Reason.AUTH: "ProxyAuthenticationFailed",
@@ -29,8 +29,9 @@ _REASONS = {
     Reason.SILENT: "ProxySilent",
     Reason.CLOSED: "ConnectionClosed",
     Reason.BAD_REPLY: "NotAProxy",
+    Reason.NO_SOURCE: WRONG_FAMILY,
 }
-_ANSWER_WITHIN = 0.5
+_ANSWER_WITHIN, _PULSE = 0.5, 5.0
 # With a thousand nodes, the few that speak first tell the controller, and the rest then need not.
 _LONGEST_RETICENCE, _RETICENCE_PER_NODE = 5.0, 0.02
 
@@ -48,16 +49,33 @@ class Exits:
         self._faults: dict[str, Finding] = {}
         self._reticence = 0.0
         # For each exit that our own traffic finds down: when we may say so, and whether we have.
-        self._complain_at: dict[str, float] = {}
-        self._complained: set[str] = set()
+        self._complain_at: dict[tuple[str, int], float] = {}
+        self._complained: set[tuple[str, int]] = set()
+        self._relayed: Mapping[str, Relayed] = {}
+        # Those of the relayed policies whose status already says that no exit works.
+        self._refused: set[str] = set()
+        self._configured = self._pulse_serial = 0
+        self._asked_at: float | None = None
 
     @property
     def error(self) -> str:
         return self._child.error
 
     @property
-    def starting(self) -> bool:
-        return bool(self._orders) and not self._child.state
+    def behind(self) -> bool:
+        """Whether the relay is needed and has not taken its latest orders."""
+        return bool(self._orders) and self._child.state.get("serial", 0) < self._configured
+
+    def check_pulse(self) -> None:
+        """Restart a relay that has stopped answering."""
+        if not self._child.state:
+            self._asked_at = None
+        elif self._asked_at is None or monotonic() - self._asked_at > _PULSE:
+            if self._asked_at is not None and self._child.state["serial"] < self._pulse_serial:
+                self._child.kill()
+            self._asked_at = monotonic()
+            self._pulse_serial = self._serial = self._serial + 1
+            self._child.order("pulse", {"serial": self._serial})
 
     def _heard(self) -> None:
         self._answered.set()
@@ -75,7 +93,11 @@ class Exits:
         names = {*plan.watched, *(name for route in plan.relayed.values() for name in route.exits)}
         self._exits, self._watched = {name: view.exits[name] for name in sorted(names)}, plan.watched
         self._reticence = min(len(plan.peers) * _RETICENCE_PER_NODE, _LONGEST_RETICENCE)
-        self._faults, exits = {}, []
+        conditions = {key: view.policies[key].status.condition("Ready") for key in plan.relayed}
+        self._refused = {
+            key for key, ready in conditions.items() if ready and ready.reason == "NoHealthyExit"
+        }
+        self._relayed, self._faults, exits = plan.relayed, {}, []
         for name, exit in self._exits.items():
             credentials = credentials_of(exit, secrets)
             if isinstance(credentials, Finding):
@@ -102,7 +124,8 @@ class Exits:
             "drain_seconds": self._drain_seconds,
         }
         if orders != self._orders:
-            self._orders, self._serial = orders, self._serial + 1
+            self._orders = orders
+            self._configured = self._serial = self._serial + 1
             self._child.configure(
                 orders | {"serial": self._serial}, identity=(orders["listen"], orders["port"])
             )
@@ -137,33 +160,61 @@ class Exits:
 
     def reports(self) -> tuple[ExitReport, ...]:
         """What we check for the cluster, and what only our own traffic has shown."""
-        found, down, now = [], set(), monotonic()
-        for name, exit in self._exits.items():
-            paths = [path for path in self._child.state.get("health", ()) if path[0] == name]
-            failures = [
-                Finding(_REASONS.get(reason, "Failing"), message)
-                for _, _, up, reason, message in paths
-                if up is False
-            ]
-            fault = self._faults.get(name) or next(iter(failures), None)
-            if fault and name not in self._watched:
-                down.add(name)
-                ready = exit.status.condition("Ready")
-                known = ready is not None and (ready.status == "False" or ready.reason == "PartlyFailing")
-                due = self._complain_at.setdefault(name, now + random.uniform(0, self._reticence))
-                if now >= due and not known:
-                    self._complained.add(name)
-            if (name in self._watched and (paths or fault)) or (fault and name in self._complained):
-                passing = any(path[2] for path in paths)
-                reason, message = (fault.reason, fault.message) if fault else ("", "")
-                found.append(
-                    ExitReport(
-                        name=name, version=exit.version, passing=passing, reason=reason, message=message
-                    )
+        known = [
+            ExitReport(
+                name=name,
+                version=self._exits[name].version,
+                source=ANY_SOURCE,
+                reason=fault.reason,
+                message=fault.message,
+            )
+            for name, fault in self._faults.items()
+        ]
+        for name, source, up, reason, message in self._child.state.get("health", ()):
+            if name in self._exits and name not in self._faults:
+                report = ExitReport(
+                    name=name, version=self._exits[name].version, source=source, passing=bool(up)
                 )
-        self._complain_at = {name: due for name, due in self._complain_at.items() if name in down}
-        self._complained &= down
-        return tuple(found)
+                known.append(
+                    report.but(reason=_REASONS.get(reason, "Failing"), message=message)
+                    if up is False
+                    else report
+                )
+
+        def is_watched(report: ExitReport) -> bool:
+            return report.name in self._watched and report.source in (ANY_SOURCE, *self._watched[report.name])
+
+        down = {(report.name, report.source) for report in known if report.reason}
+        unwatched = {
+            (report.name, report.source) for report in known if report.reason and not is_watched(report)
+        }
+        now = monotonic()
+        self._complain_at = {
+            path: self._complain_at.get(path) or now + random.uniform(0, self._reticence)
+            for path in unwatched
+        }
+        self._complained = {
+            path
+            for path, due in self._complain_at.items()
+            if path in self._complained or (now >= due and self._is_news(*path, down))
+        }
+        return tuple(
+            report
+            for report in known
+            if is_watched(report) or (report.name, report.source) in self._complained
+        )
+
+    def _is_news(self, name: str, source: int, down: set[tuple[str, int]]) -> bool:
+        """Whether saying that we find an exit down would change the exit's status, or a policy's."""
+        ready = self._exits[name].status.condition("Ready")
+        if ready is None or ready.reason in ("Healthy", "NotVerified", "Applying"):
+            return True
+        return any(
+            route.source == source
+            and all((exit, source) in down for exit in route.exits)
+            and key not in self._refused
+            for key, route in self._relayed.items()
+        )
 
     @property
     def has_more_to_say(self) -> bool:

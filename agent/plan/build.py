@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 
 from agent.plan.model import Grant, Link, Marks, NodePlan, PodEntry, Relayed, Surroundings
-from agent.plan.rules import HOLD, REFUSE, RELAY, Rule
+from agent.plan.rules import HOLD, REFUSE, RELAY, RELAY_INDEX, Rule
 from gateway.api.addresses import NEVER_ROUTED, Address, AddressSet, Ports, parse_address
 from gateway.api.core import Pod
 from gateway.api.exits import EgressExit, is_authorised, usable_exits
@@ -14,7 +14,7 @@ from gateway.api.matching import Claim, PolicyIndex, claims_of, ranked_claims
 from gateway.api.model import Labels
 from gateway.api.network import EgressNetwork, applied_stamp
 from gateway.api.policy import EgressPolicy
-from gateway.api.transit import ADDRESS_BITS
+from gateway.api.transit import source_number
 
 
 @dataclass(frozen=True)
@@ -100,7 +100,7 @@ def _through_the_relay(claim: Claim) -> Iterator[Rule]:
 
 
 def _source(grants: Mapping[int, Grant]) -> int:
-    return sum(grant.index << (ADDRESS_BITS if family == 6 else 0) for family, grant in grants.items())
+    return source_number({family: grant.index for family, grant in grants.items()})
 
 
 def build_plan(view: View, slots: Slots) -> tuple[NodePlan, Slots]:
@@ -186,7 +186,8 @@ def build_plan(view: View, slots: Slots) -> tuple[NodePlan, Slots]:
         applied=tuple(
             (
                 applied_stamp(view.policies[key], (grant.address for grant in grants[key].values())),
-                tuple(grant.index for grant in grants[key].values()),
+                tuple(grant.index for grant in grants[key].values())
+                + ((RELAY_INDEX,) if key in relayed else ()),
             )
             for key in (local if node else ())
         ),

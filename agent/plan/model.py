@@ -84,7 +84,7 @@ class NodePlan:
     slots: Mapping[int, Grant]
     # What this node translates to, as a gateway.
     served: tuple[Grant, ...]
-    # The stamp of each policy that selects a pod here, and its addresses' indexes.
+    # The stamp of each policy that selects a pod here, and the indexes that its traffic needs.
     applied: tuple[tuple[str, tuple[int, ...]], ...]
     # By policy, for those with exits and pods here.
     relayed: Mapping[str, Relayed]

@@ -156,6 +156,9 @@ class Forwarder:
             response = await self._await_response(upload, exchange.streamed, path, has_fallback)
             if response.status >= 200 or response.status == 101:
                 return response
+            # Some exits become a plain pipe after the first head. What follows is then the server's word,
+            # and reusing the link would hand it our credentials.
+            self._link_path = None
             if request.minor_version == 1:
                 self._client.write(relayed_response(response, keep_alive=True))
             while not self._client.flush():

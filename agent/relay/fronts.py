@@ -95,7 +95,7 @@ async def _relay_sniffed(session: Session, sniffed: Sniffed, original: Endpoint)
                 request = await forwarder.forward(request, _named_by(request, original), request.target)
         return
     # A name replaces the address altogether, so forging an allowed name leads only to that host.
-    destination = Endpoint(sniffed.server_name, original.port) if sniffed.server_name else original
+    destination = _by_name(sniffed.server_name, original)
     session.aim_at(destination, sniffed.protocol.value)
     await session.carry(await session.open_tunnel(destination))
 
@@ -140,7 +140,12 @@ def _named_by(request: Request, original: Endpoint) -> Endpoint:
     if len(hosts) > 1 or not (request.target.startswith(b"/") or request.target == b"*"):
         raise Malformed("a request needs a path and at most one Host")
     name = canonical_name(parse_authority(hosts[0], original.port).host) if any(hosts) else None
-    return Endpoint(name, original.port) if name else original
+    return _by_name(name, original)
+
+
+def _by_name(name: str | None, original: Endpoint) -> Endpoint:
+    # To the exit, localhost would mean its own machine.
+    return Endpoint(name, original.port) if name and name.rpartition(".")[2] != "localhost" else original
 
 
 EXPLICIT = Front(_identify_explicit, _serve_explicit, counts_by_pod=False)

@@ -20,6 +20,7 @@ _STATUSES = {
     Reason.FORBIDDEN: 403,
     Reason.SILENT: 504,
     Reason.UNREACHABLE: 504,
+    Reason.NO_SOURCE: 503,
     Reason.NO_EXIT: 503,
     Reason.NO_ROUTE: 403,
     Reason.HOST_NOT_ALLOWED: 403,

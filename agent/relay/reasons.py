@@ -9,6 +9,7 @@ class Reason(StrEnum):
     REFUSED = "exit_refused"
     UNREACHABLE = "exit_unreachable"
     TLS = "exit_tls"
+    NO_SOURCE = "no_source_address"
     # The exit was reached, so the destination may be the cause.
     AUTH = "exit_407"
     FORBIDDEN = "exit_403"
@@ -34,7 +35,7 @@ class Reason(StrEnum):
     SHUTDOWN = "shutdown"
 
 
-DIAL_REASONS = frozenset({Reason.DNS, Reason.REFUSED, Reason.UNREACHABLE, Reason.TLS})
+DIAL_REASONS = frozenset({Reason.DNS, Reason.REFUSED, Reason.UNREACHABLE, Reason.TLS, Reason.NO_SOURCE})
 
 
 class Failure(Exception):

@@ -102,18 +102,26 @@ class Relay:
         self._loop.call_from_any_thread(apply)
 
     def end_misrouted(self) -> None:
-        """Reset the connections that the router now refuses, or gives to another policy or source."""
+        """Reset the connections that the router now refuses or forbids, or gives to another policy or source."""
+
+        def is_misrouted(session: Session) -> bool:
+            now, then, host = (
+                self._services.router(session.accepted),
+                session.route,
+                session.record.destination,
+            )
+            if isinstance(now, Refusal) or (now.pod, now.policy, now.mark) != (
+                then.pod,
+                then.policy,
+                then.mark,
+            ):
+                return True
+            return bool(session.served and host and now.allowed_hosts and not now.allowed_hosts.permits(host))
 
         def end() -> None:
-            for session in [each for each in self._sessions if each.route.exits]:
-                now, then = self._services.router(session.accepted), session.route
-                if isinstance(now, Refusal) or (now.pod, now.policy, now.mark) != (
-                    then.pod,
-                    then.policy,
-                    then.mark,
-                ):
-                    session.record.result = Reason.NO_ROUTE
-                    self._loop.cancel(session.client.task)
+            for session in [each for each in self._sessions if each.route.exits and is_misrouted(each)]:
+                session.record.result = Reason.NO_ROUTE
+                self._loop.cancel(session.client.task)
 
         self._loop.call_from_any_thread(end)
 

@@ -121,6 +121,11 @@ class Owned(Model):
     """The node that holds a full copy of its connections."""
 
 
+ANY_SOURCE = -1
+# The one failure that is a policy's and not the exit's.
+WRONG_FAMILY = "WrongAddressFamily"
+
+
 class ExitReport(Model):
     """What the node knows of an exit."""
 
@@ -128,6 +133,8 @@ class ExitReport(Model):
     """The EgressExit."""
     version: str
     """Its UID and generation."""
+    source: int = 0
+    """Which policies' addresses it was dialled from; 0 for the node's own, -1 for any."""
     passing: bool = False
     """Whether a check or a connection has got through."""
     reason: str = ""

@@ -33,7 +33,14 @@ _OCTET = "(25[0-5]|2[0-4][0-9]|1[0-9][0-9]|[1-9]?[0-9])"
 HostPattern = Annotated[
     str,
     Field(
-        max_length=259,
+        max_length=253,
+        json_schema_extra=validations(
+            rule(
+                "!self.startsWith('[') || (self.contains(']') && self.substring(1, self.indexOf(']')).contains(':')"
+                " && isIP(self.substring(1, self.indexOf(']'))))",
+                "only an IPv6 address goes in brackets",
+            )
+        ),
         pattern=rf"^((\*\.)?({_LABEL}\.)*[A-Za-z_][A-Za-z0-9_-]{{0,62}}\.?|({_OCTET}\.){{3}}{_OCTET}|\[[0-9A-Fa-f:.]+\])"
         f"(:{PORT_PATTERN})?$",
     ),

@@ -1,5 +1,6 @@
 """Transit addresses: a node's index and an egress address's index, packed into a private range."""
 
+from collections.abc import Mapping
 from ipaddress import ip_network
 
 from gateway.api.addresses import Address, Network
@@ -36,6 +37,11 @@ class Transit:
     def index_mask(self, family: int) -> Address:
         """Keeps the range and the address's index, and clears the node's."""
         return self.network(family).netmask + MAX_ADDRESSES
+
+
+def source_number(indexes: Mapping[int, int]) -> int:
+    """One number for a policy's addresses, from their index per family. 0 means a node's own address."""
+    return sum(index << (ADDRESS_BITS if family == 6 else 0) for family, index in indexes.items())
 
 
 def address_index(packed_transit_address: bytes) -> int:

@@ -3,10 +3,12 @@
 from collections.abc import Mapping
 from hashlib import blake2s
 
-from gateway.api.addresses import Address
+from gateway.api.addresses import Address, record_name
 from gateway.api.exits import Checker, EgressExit, usable_exits
 from gateway.api.model import Finding
+from gateway.api.network import ANY_SOURCE, WRONG_FAMILY, ExitReport
 from gateway.api.policy import APPLYING, EgressPolicy
+from gateway.api.transit import source_number
 from gateway.controller.cluster import Cluster
 
 # However large the cluster, a proxy gets routine checks from this many nodes.
@@ -39,31 +41,38 @@ def checkers(cluster: Cluster, exit: EgressExit, granted: Mapping[str, list[Addr
     )
 
 
-def verdict(cluster: Cluster, exit: EgressExit) -> tuple[bool, Finding]:
-    reports = [
+def _reports(cluster: Cluster, exit: EgressExit) -> list[tuple[str, ExitReport]]:
+    return [
         (node, each)
         for node, report in sorted(cluster.reports.items())
         if node in cluster.nodes and cluster.nodes[node].ready
         for each in report.exits
         if (each.name, each.version) == (exit.name, exit.version)
     ]
-    failures = [(node, each) for node, each in reports if each.reason]
+
+
+def _seen(node: str, report: ExitReport) -> str:
+    return f"{report.message} (seen from {node}{', by its own address' if report.source == 0 else ''})"
+
+
+def verdict(cluster: Cluster, exit: EgressExit) -> tuple[bool, Finding]:
+    reports = _reports(cluster, exit)
+    failures = [(node, each) for node, each in reports if each.reason not in ("", WRONG_FAMILY)]
     passing = any(each.passing for _, each in reports)
+    if failures and passing:
+        return True, Finding("PartlyFailing", f"it works for some, but also {_seen(*failures[0])}")
     if failures:
-        node, failure = failures[0]
-        if passing:
-            return True, Finding("PartlyFailing", f"it works for some; from {node}, it {failure.message}")
-        return False, Finding(failure.reason, f"the proxy {failure.message} (seen from {node})")
+        return False, Finding(failures[0][1].reason, f"the proxy {_seen(*failures[0])}")
     if passing:
         return True, Finding("Healthy", "connections get through")
-    if reports and not exit.spec.health_check.targets:
+    if reports and (not exit.spec.health_check.targets or all(each.reason for _, each in reports)):
         return True, Finding(
             "NotVerified", "nothing speaks against it; set spec.healthCheck.targets to be sure"
         )
     return False, Finding(APPLYING, "waiting for the first check")
 
 
-def policy_fault(cluster: Cluster, policy: EgressPolicy) -> Finding | None:
+def policy_fault(cluster: Cluster, policy: EgressPolicy, addresses: list[Address]) -> Finding | None:
     usable = usable_exits(policy, cluster.exits, cluster.namespaces)
     meanwhile = f"; traffic goes through {', '.join(usable)} meanwhile" if usable else ""
     for name in (name for name in policy.spec.exits if name not in usable):
@@ -77,8 +86,20 @@ def policy_fault(cluster: Cluster, policy: EgressPolicy) -> Finding | None:
             f"the EgressExit {name} does not admit the namespace {policy.metadata.namespace};"
             f" ask an administrator to cover it with the exit's spec.namespaceSelector{meanwhile}",
         )
-    conditions = [cluster.exits[name].status.condition("Ready") for name in usable]
-    down = [each for each in conditions if each and each.status == "False" and each.reason != APPLYING]
-    if down and len(down) == len(usable):
-        return Finding("NoHealthyExit", f"connections are refused; {usable[0]}: {down[0].message}")
+    records = (cluster.records.get(record_name(address)) for address in addresses)
+    source = source_number({record.address.version: record.spec.index for record in records if record})
+    troubles = [_trouble(cluster, cluster.exits[name], source) for name in usable]
+    if troubles and all(troubles):
+        return Finding("NoHealthyExit", f"connections are refused; {usable[0]} {troubles[0]}")
     return None
+
+
+def _trouble(cluster: Cluster, exit: EgressExit, source: int) -> str:
+    """A proxy may admit one address and not another, so a policy is judged by what was seen from its own."""
+    reports = _reports(cluster, exit)
+    telling = [(node, each) for node, each in reports if each.source in (source, ANY_SOURCE)] or [
+        (node, each) for node, each in reports if each.reason not in (WRONG_FAMILY, "ProxyForbidden")
+    ]
+    if any(each.passing for _, each in telling):
+        return ""
+    return next((_seen(node, each) for node, each in telling if each.reason), "")

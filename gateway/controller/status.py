@@ -197,7 +197,7 @@ class Judge:
             fault = (
                 allocation.refusals.get(key)
                 or (self._without_nodes(policy.spec.gateway) if policy.spec.address_count else None)
-                or exits.policy_fault(cluster, policy)
+                or exits.policy_fault(cluster, policy, granted)
                 or self._node_fault(nodes, stray_of.get(key), overdue)
                 or (Finding(APPLYING, "the address is being recorded") if stored != granted else None)
                 or self._unserved(granted)

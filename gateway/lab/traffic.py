@@ -3,6 +3,7 @@
 import socket
 import threading
 import time
+from contextlib import suppress
 from typing import Self
 
 from gateway.lab.hosts import Host
@@ -98,16 +99,19 @@ class Outage:
 
     def _run(self) -> None:
         while self._running:
-            try:
+            with suppress(OSError):
                 self._socket.send(b"?")
                 self.sent += 1
-                while True:
-                    self.sources.add(self._socket.recv(256).partition(b"\n")[0].decode())
-                    now = time.monotonic()
-                    self.longest_gap, self._last = max(self.longest_gap, now - self._last), now
-                    self.answered += 1
-            except OSError:
-                time.sleep(0.001)
+            self._collect()
+
+    def _collect(self) -> None:
+        with suppress(OSError):
+            while True:
+                self.sources.add(self._socket.recv(256).partition(b"\n")[0].decode())
+                now = time.monotonic()
+                self.longest_gap, self._last = max(self.longest_gap, now - self._last), now
+                self.answered += 1
+        time.sleep(0.001)
 
     def is_answered(self) -> bool:
         return time.monotonic() - self._last < 0.01
@@ -119,4 +123,8 @@ class Outage:
         self._running = False
         self._thread.join()
         self.longest_gap = max(self.longest_gap, time.monotonic() - self._last)
+        # For the answers that are still on their way.
+        deadline = time.monotonic() + 0.2
+        while self.answered < self.sent and time.monotonic() < deadline:
+            self._collect()
         self._socket.close()

@@ -43,7 +43,7 @@ def test_a_hundred_edits_under_traffic_break_and_leak_nothing(scene):
             assert seen_as(pod) == V4
         scene.wait_for_reason("Applied")
         assert download.is_flowing()
-    assert stream.sent - stream.answered <= 2  # those still on their way
+    assert stream.answered == stream.sent
     assert scene.sources() == {V4}
 
 
@@ -99,7 +99,7 @@ def test_a_restart_adopts_the_kernel_and_clears_what_was_deleted_meanwhile(scene
         assert scene.worker.run("ip", "rule").count("fwmark") == 1
         assert download.is_flowing()
     assert stream.sources == {V4}
-    assert stream.sent - stream.answered <= 2
+    assert stream.answered == stream.sent
 
 
 def test_whatever_is_removed_comes_back_and_nothing_leaks(scene):

@@ -226,13 +226,14 @@ def test_an_exit_at_an_ipv6_address_sees_the_policys_ipv6_address_or_nothing(sce
 
 
 def test_network_policy_applies_and_there_is_no_way_round(scene, proxies):
-    _, pod = proxies.usual(egressIP=V4)
+    server, pod = proxies.usual(egressIP=V4)
     with filtering(
         scene.worker, f"ip saddr {pod.addresses[4]} ip daddr {PARTNER} tcp dport 8001 drop", "forward"
     ):
         assert [seen_as(pod, port=8001, timeout=0.5), seen_as(pod)] == ["silence", FIRST]
     for host in (pod, scene.add_pod(labels={})):
         assert seen_as(host, "250.0.0.1", 14790, timeout=1) in ("refused", "silence")
+    assert "250.0.0.1" not in server.read("access.log")
 
     # Without its ip rules the relay must not reach the exit from the node's address.
     scene.sources()
@@ -251,7 +252,7 @@ def test_network_policy_applies_and_there_is_no_way_round(scene, proxies):
 
 @any_firewall
 def test_allowed_hosts(scene, proxies):
-    _, pod = proxies.usual(egressIP=V4, allowedHosts=["*.test:8001", "Partner.test", f"{PARTNER}:8001"])
+    server, pod = proxies.usual(egressIP=V4, allowedHosts=["*.test:8001", "Partner.test", f"{PARTNER}:8001"])
 
     def status(name):
         return pod.run(
@@ -266,7 +267,17 @@ def test_allowed_hosts(scene, proxies):
         )
 
     assert [status("partner.test"), status("other.test")] == ["200", "403"]
-    assert seen_as(pod, port=8001) == FIRST
+    with dial(pod, port=8001) as open_one:
+        assert greeting(open_one) == FIRST
+        scene.edit_policy(allowedHosts=["partner.test"])
+        with pytest.raises(ConnectionResetError):
+            open_one.recv(1)
+
+    # An allowed name on a connection to a forbidden address leads to the name, never to the address.
+    forbidden = proxies.start(WebServer(host=OTHER_PARTNER))
+    pod.run("curl", "-s", "-H", "Host: partner.test", f"http://{forbidden.address}/", check=False)
+    wait_for(lambda: f"http://partner.test:{forbidden.port}/" in server.read("access.log"), "Squid's log")
+    assert forbidden.peers == []
     with dial(pod) as sock, pytest.raises(ConnectionResetError):
         sock.send(b"neither TLS nor HTTP")
         sock.recv(1)
@@ -327,6 +338,12 @@ def test_status_and_events_tell_failures_apart_and_show_no_secret(scene, proxies
         proxies.wait_for_reason(reason.lower(), reason)
         wait_for(lambda: reason in [event["reason"] for event in scene.events(reason.lower())], "the Event")  # noqa: B023
 
+    pod = scene.add_pod("gw-a")
+    scene.add_policy(exits=["proxyauthenticationfailed"], addressCount=0, wait=False)
+    wait_for(
+        lambda: "exit_407" in pod.run("curl", "-sm1", f"http://{PARTNER}/", check=False),
+        "the client to be told",
+    )
     proxies.set_secret("wrong")
     proxies.wait_for_reason("proxyauthenticationfailed", "Healthy")
     shown = [
@@ -339,7 +356,8 @@ def test_status_and_events_tell_failures_apart_and_show_no_secret(scene, proxies
             http_get(node, 14791, "/metrics")[1],
             node.run("ps", "-eww", "-o", "args"),
         ]
-    assert not [text for text in shown if "marker-" in text]
+    forms = ["marker-", b"marker-".hex(), base64.b64encode(f"{USER}:marker-".encode()).decode()[:28]]
+    assert not [form for form in forms for text in shown if form in text]
     # Only the checkers have a relay, and so only they can call on a proxy.
     assert not [
         pid for pid in scene.worker.processes() if b"agent.exits" in Path(f"/proc/{pid}/cmdline").read_bytes()
@@ -373,6 +391,8 @@ def test_bad_input_and_missing_leave(scene, proxies):
         ({"addressCount": 0}, "needs exits"),
         ({"allowedHosts": ["a.test"]}, "needs exits"),
         ({"exits": ["x"], "allowedHosts": ["a.*.test"]}, "allowedHosts"),
+        ({"exits": ["x"], "allowedHosts": ["[1.2.3.4]"]}, "brackets"),
+        ({"exits": ["x"], "allowedHosts": ["[:]:443"]}, "brackets"),
     ):
         with pytest.raises(Refused, match=says):
             scene.add_policy(**spec)
@@ -440,3 +460,27 @@ def test_the_address_moves_if_only_its_owner_cannot_reach_the_exit_and_relayed_c
         )
         assert download.is_flowing()
         assert seen_as(pod) == FIRST
+
+
+@any_firewall
+def test_each_policy_is_judged_by_its_own_address(scene, proxies):
+    _, pod = proxies.usual(egressIP=V4)
+    others = {"203.0.113.11": "403", "2001:db8::11": "no such address"}
+    for address, says in others.items():
+        namespace = scene.add_namespace()
+        scene.add_policy(namespace=namespace, wait=False, exits=["proxeon"], egressIP=address)
+        assert says in scene.wait_for_reason("NoHealthyExit", namespace=namespace).message
+    assert scene.policy().status.condition("Ready").reason == "Applied"
+    assert seen_as(pod) == FIRST
+
+
+@any_firewall
+def test_a_relay_that_hangs_is_replaced(scene, proxies):
+    _, pod = proxies.usual(egressIP=V4)
+    (relay,) = [
+        pid for pid in scene.worker.processes() if b"agent.exits" in Path(f"/proc/{pid}/cmdline").read_bytes()
+    ]
+    os.kill(relay, signal.SIGSTOP)
+    scene.edit_policy(allowedHosts=[PARTNER])
+    assert relay not in scene.worker.processes()
+    assert seen_as(pod) == FIRST

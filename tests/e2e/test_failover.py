@@ -136,7 +136,7 @@ def test_planned_moves_and_rolling_restarts_lose_nothing(scene):
         scene.worker.stop_agent()
         scene.worker.start_agent()
         assert download.is_flowing()
-    assert stream.sent - stream.answered <= 2  # those still on their way
+    assert stream.answered == stream.sent
     assert scene.sources() == {V4}
 
 

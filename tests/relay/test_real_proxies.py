@@ -171,3 +171,18 @@ def test_no_new_request_fails_when_the_first_squid_is_killed(start, parent):
     assert curl(relay, "--proxytunnel", f"http://{site.address}/20").stdout.startswith("/20 ")
     assert [request.path for request in site.requests] == [f"/{number}" for number in range(21)]
     assert [line["exit"] for line in audit(relay, 3)] == [first.address, parent.address, parent.address]
+
+
+def test_a_server_behind_an_interim_response_cannot_draw_out_the_credentials(start):
+    heads = []
+
+    def serve(sock):
+        while head := read_head(sock):
+            heads.append(head)
+            sock.sendall(b"HTTP/1.1 103 Early Hints\r\n\r\n")
+            sock.sendall(b"HTTP/1.1 200 OK\r\nConnection: keep-alive\r\nContent-Length: 2\r\n\r\nhi")
+
+    server, proxy = start(TcpServer(serve)), start(tinyproxy("me", "secret"))
+    relay = start(egress_relay(UPSTREAM_PROXY=proxy.address, PROXY_USER="me", PROXY_PASS="secret"))
+    assert curl(relay, f"http://{server.address}/1", f"http://{server.address}/2").stdout == "hihi"
+    assert [b"authorization" in head.lower() for head in heads] == [False, False]
