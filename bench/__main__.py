@@ -2,16 +2,18 @@
 
 import argparse
 
-from bench import failover, reaction, relay, throughput
+from bench import exits, failover, reaction, relay, throughput
 from gateway.lab.nodes import LEGACY, NFTABLES
 
 PARTS = {
     "reaction": reaction.reaction,
+    "crowded": reaction.crowded,
     "throughput": throughput.throughput,
     "repairs": failover.repairs,
     "outages": failover.outages,
     "load": failover.under_load,
     "replication": failover.replication,
+    "exits": exits.exits,
     "false-moves": failover.false_moves,
 }
 

@@ -17,6 +17,7 @@ from gateway.lab.faults import filtering, frozen
 from gateway.lab.hosts import Host, wait_for
 from gateway.lab.lab import Lab, running
 from gateway.lab.nodes import LEGACY, Node, command
+from gateway.lab.partner import ECHO_PORTS
 from gateway.lab.scene import Scene
 from gateway.lab.traffic import OTHER_PARTNER, PARTNER, Download, Outage, dial, greeting, seen_as
 
@@ -154,6 +155,18 @@ def repairs(firewall: str) -> Iterator[Row]:
         yield Row("repair of a removed rule, link or firewall entry", milliseconds(samples), "", "1 s")
 
 
+def _fork(job: Callable[..., None], *arguments: object) -> None:
+    multiprocessing.get_context("fork").Process(target=job, args=arguments, daemon=True).start()
+
+
+def _answer_datagrams(host: Host, address: str) -> None:
+    with host.socket(address, socket.SOCK_DGRAM) as sock:
+        sock.bind((address, ECHO_PORTS[0]))
+        while True:
+            _, peer = sock.recvfrom(100)
+            sock.sendto(f"{peer[0]}\n".encode(), peer)
+
+
 def _hold_connections(pod: Host, destinations: list[str], line: Connection) -> None:
     """Opens 10,000, then obeys "idle", "busy" and "count"."""
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
@@ -202,37 +215,44 @@ def under_load(firewall: str) -> Iterator[Row]:
         scene = Scene(lab)
         scene.edit_gateway(addresses=["203.0.113.130-203.0.113.229"])
         lab.partner.ip("route add local 198.51.100.128/25 dev lo")
-        destinations = [PARTNER, *(f"198.51.100.{130 + number}" for number in range(98)), OTHER_PARTNER]
+        destinations = [f"198.51.100.{130 + number}" for number in range(100)]
         for number, destination in enumerate(destinations):
             scene.add_policy(f"p{number}", wait=number == 99, destinationCIDRs=[destination])
         pod = scene.add_pod()
+        # The partner's own server is busy with the 10,000, and its queue would pass for an outage.
+        probed = destinations[0], destinations[-1]
+        for address in probed:
+            _fork(_answer_datagrams, lab.partner, address)
         ours, theirs = multiprocessing.Pipe()
-        holder = multiprocessing.get_context("fork").Process(
-            target=_hold_connections, args=(pod, destinations, theirs), daemon=True
-        )
-        holder.start()
+        _fork(_hold_connections, pod, destinations, theirs)
         ours.recv()
         with process(lab, lab.partner, "iperf3", "-s"):
             for mode in ("idle", "busy"):
-                gaps = []
+                gaps, alive = [], []
                 for owner in scene.gateways:
                     _gather_on(lab, owner)
                     with ExitStack() as stack:
                         ours.send(mode)
                         if mode == "busy":
-                            stack.enter_context(process(lab, pod, "iperf3", "-c", PARTNER, "-t", "30"))
+                            stack.enter_context(
+                                process(lab, pod, "iperf3", "-c", destinations[1], "-t", "30")
+                            )
                         time.sleep(1)
                         with frozen(lab.api_server):
-                            gaps.append(_outage(pod, owner.power_off, PARTNER, OTHER_PARTNER))
+                            gaps.append(_outage(pod, owner.power_off, *probed))
                     ours.send("count")
-                    alive = ours.recv()
+                    alive.append(ours.recv())
                     owner.power_on()
                 measured = f"{gaps[0] * 1000:.0f} ms there, {gaps[1] * 1000:.0f} ms back"
                 load = "idle" if mode == "idle" else "saturating"
                 yield Row(
-                    f"100 addresses, 10,000 {load} connections", measured, f"{alive:,} survive", "150 ms, all"
+                    f"100 addresses, 10,000 {load} connections",
+                    measured,
+                    f"{min(alive):,} survive",
+                    "150 ms, all",
                 )
-        holder.kill()
+        for child in multiprocessing.active_children():
+            child.kill()
 
 
 def replication(firewall: str) -> Iterator[Row]:

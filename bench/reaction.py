@@ -57,6 +57,24 @@ def _floor(scene: Scene) -> float:
     return median(samples)
 
 
+def _pod_starts(scene: Scene, count: int) -> tuple[list[float], list[float]]:
+    """Each pod sends before it is known. Half then become known by CNI result, and half by status."""
+    by_result, by_status = [], []
+    for number in range(count):
+        pod = scene.lab.new_pod("worker", scene.namespace, number=100 + number % 3)
+        pod.schedule(SELECTED)
+        pod.attach()
+        result = pod.cni_result()
+        with dial(pod, protocol="udp", timeout=0.03) as early, suppress(TimeoutError):
+            greeting(early)
+        if number % 2:
+            by_result.append(_until_seen(pod, ADDRESS, partial(pod.record, result)))
+        else:
+            by_status.append(_until_seen(pod, ADDRESS, pod.publish))
+        pod.delete()
+    return by_result, by_status
+
+
 def reaction(firewall: str) -> Iterator[Row]:
     with running(firewall) as lab:
         scene = Scene(lab)
@@ -67,19 +85,7 @@ def reaction(firewall: str) -> Iterator[Row]:
 
         scene.add_policy(egressIP=ADDRESS)
         scene.add_pod()
-        by_result, by_status = [], []
-        for number in range(_POD_STARTS):
-            pod = lab.new_pod("worker", scene.namespace, number=100 + number % 3)
-            pod.schedule(SELECTED)
-            pod.attach()
-            result = pod.cni_result()
-            with dial(pod, protocol="udp", timeout=0.03) as early, suppress(TimeoutError):
-                greeting(early)
-            if number % 2:
-                by_result.append(_until_seen(pod, ADDRESS, partial(pod.record, result)))
-            else:
-                by_status.append(_until_seen(pod, ADDRESS, pod.publish))
-            pod.delete()
+        by_result, by_status = _pod_starts(scene, _POD_STARTS)
         packets = lab.capture()
         wrong = sum(count for source, count in packets.items() if source != ADDRESS)
         yield Row(
@@ -115,3 +121,32 @@ def reaction(firewall: str) -> Iterator[Row]:
             share = (cpu_seconds(each) - before[role]) / _IDLE_SECONDS
             memory = f"{mebibytes(each, 'Pss'):.0f} MiB PSS ({mebibytes(each, 'Rss'):.0f} MiB summed RSS)"
             yield Row(f"idle agent on a {role}", f"{memory}, {share:.1%} of a core", "", "80 MiB, 1%")
+
+
+def crowded(firewall: str) -> Iterator[Row]:
+    """Beside rules of the shape and number that kube-proxy's iptables mode writes."""
+    with running(firewall) as lab:
+        scene = Scene(lab)
+        chains, rules = [], []
+        for service in range(2000):
+            endpoints = [f"KUBE-SEP-{service}-{number}" for number in range(3)]
+            chains += [f":{chain} -" for chain in (f"KUBE-SVC-{service}", *endpoints)]
+            rules.append(
+                f"-A KUBE-SERVICES -d 10.96.{service // 250 + 1}.{service % 250} -j KUBE-SVC-{service}"
+            )
+            for endpoint in endpoints:
+                rules.append(
+                    f"-A KUBE-SVC-{service} -m statistic --mode random --probability 0.5 -j {endpoint}"
+                )
+                rules.append(f"-A {endpoint} -p tcp -j DNAT --to-destination 10.244.1.9:80")
+        scene.worker.restore(4, "*nat", *chains, *rules, "COMMIT")
+        scene.add_policy(egressIP=ADDRESS)
+        scene.add_pod()
+        time.sleep(2)
+        by_result, _ = _pod_starts(scene, 40)
+        time.sleep(2)
+        pids = agent_processes(scene.worker)
+        before = cpu_seconds(pids)
+        time.sleep(5)
+        idle = f"idle: {mebibytes(pids, 'Pss'):.0f} MiB PSS, {(cpu_seconds(pids) - before) / 5:.1%} of a core"
+        yield Row("new pod beside 2,000 Services: CNI result to first packet", milliseconds(by_result), idle)
