@@ -140,8 +140,10 @@ async def _dry_run(options: argparse.Namespace) -> None:
     if view is None:
         raise UserError("the controller has not described the cluster yet; start egress-controller")
     plan, _ = build_plan(view, Slots(routing.layout.marks, routing.read_slots()))
-    rules, routes = routing.layout.render(plan, device=0)
+    rules, routes = routing.layout.render(plan, device=0, hairpin=(0, 0))
     print(f"ip link add {tunnel.NAME} type vxlan external gpe dstport {plan.network.tunnel_port}")
+    if plan.relayed:
+        print(f"ip link add {tunnel.HAIRPIN[0]} arp off type veth peer name {tunnel.HAIRPIN[1]} arp off")
     print(*sorted(map(str, rules)), *sorted(map(describe_route, routes)), sep="\n")
     for slot, grant in sorted(plan.slots.items()):
         print(f"# table {routing.layout.table(slot)} gets a route to whichever node owns {grant.address}")

@@ -58,7 +58,7 @@ class Router:
     def __call__(self, accepted: Accepted) -> Route | Refusal:
         peer, local = accepted.peer, accepted.local
         assert local
-        # A connection is tracked twice: from the pod into the tunnel, and from the tunnel to us.
+        # A connection is tracked twice: from the pod into the hairpin, and from the hairpin to us.
         inner = conntrack.find(
             self._lookups, Key(conntrack.TCP, _packed(local.host), _packed(peer.host), local.port, peer.port)
         )

@@ -13,6 +13,7 @@ from gateway.api.addresses import FAMILIES, AddressSet
 
 CHAIN_PREFIX, SET_PREFIX = "EGW-", "egw-"
 ACCEPT_CHAIN = "EGW-ACCEPT"
+_OUR_DEVICES = f"{tunnel.PREFIX}+"
 # multiport takes 15 ports, and a range counts as two.
 _RANGES_PER_RULE = 7
 
@@ -182,12 +183,12 @@ class _Renderer:
             )
         chains["EGW-STEER"] = (
             *(
-                f"-s {source} -i {tunnel.NAME} -p tcp -j DNAT --to-destination {self.plan.relay_endpoint(self.family)}"
+                f"-s {source} -i {tunnel.HAIRPIN[1]} -p tcp -j DNAT --to-destination {self.plan.relay_endpoint(self.family)}"
                 for verdict, source in self.slots.items()
                 if verdict == RELAY
             ),
             "-m addrtype --dst-type LOCAL -j RETURN",
-            f"! -i {tunnel.NAME} -g EGW-CLASSIFY",
+            f"! -i {_OUR_DEVICES} -g EGW-CLASSIFY",
         )
         chains["EGW-TRANSLATE"] = (
             *(
@@ -223,7 +224,7 @@ class _Renderer:
             "EGW-UNSTEERABLE": (refuse,),
             "EGW-RESUME": (
                 "-m conntrack --ctdir REPLY -j RETURN",
-                f"-i {tunnel.NAME} -j RETURN",
+                f"-i {_OUR_DEVICES} -j RETURN",
                 f"-s {transit} -j DROP",
                 *self.within(AddressSet.parse(str(grant.address) for grant in self.served), "dst", "-j DROP"),
                 *self.within(plan.pod_ranges, "src", f"-m connmark ! --mark {unmarked} {restore}"),
@@ -246,7 +247,7 @@ class _Renderer:
             "EGW-FORWARD": (
                 *self.within(plan.nodes, "dst", f"{to_ours} -j DROP"),
                 "-m conntrack --ctdir REPLY -j RETURN",
-                f"-i {tunnel.NAME} -g EGW-GATEWAY",
+                f"-i {_OUR_DEVICES} -g EGW-GATEWAY",
                 "-p tcp -m tcp --tcp-flags SYN NONE -m conntrack --ctstate ESTABLISHED -j RETURN",
                 f"-p {self.icmp} -m conntrack --ctstate RELATED -j RETURN",
                 "-g EGW-CLASSIFY",
@@ -264,7 +265,7 @@ class _Renderer:
                 "-j DROP",
             ),
             "EGW-GUARD": (
-                f"-o {tunnel.NAME} -g EGW-INTO-TUNNEL",
+                f"-o {_OUR_DEVICES} -g EGW-INTO-TUNNEL",
                 f"-m conntrack --ctrepldst {transit} ! --ctorigsrc {transit} --ctdir ORIGINAL -j DROP",
                 *self.within(
                     plan.pod_ranges,

@@ -84,7 +84,7 @@ def last_guard(plan: NodePlan, into_tunnel: Iterable[str] = ()) -> Ruleset:
     table.chain(
         "guard",
         [
-            f'oifname "{tunnel.NAME}" goto into_tunnel',
+            f'oifname "{tunnel.PREFIX}*" goto into_tunnel',
             *leaving,
             # The answer to such a packet would be taken for a peer's.
             f"udp sport {ports} ct state new ip daddr @peers drop",
@@ -196,7 +196,7 @@ def _classification(table: Ruleset, plan: NodePlan) -> None:
         [
             f"udp dport {_braced([network.tunnel_port, network.heartbeat_port])} jump to_our_ports",
             "ct direction reply accept",
-            f'iifname "{tunnel.NAME}" accept',
+            f'iifname "{tunnel.PREFIX}*" accept',
             "tcp flags & syn == 0 ct state established goto resume",
             "ct state related meta l4proto { icmp, icmpv6 } goto resume",
             "goto classify",
@@ -236,7 +236,7 @@ def _relay(table: Ruleset, plan: NodePlan) -> None:
     for (verdict, family), source in plan.translations.items():
         if verdict == RELAY:
             ip, address = _IP[family], plan.relay_address(family)
-            arriving = f'iifname "{tunnel.NAME}" {ip} saddr {source} meta l4proto tcp'
+            arriving = f'iifname "{tunnel.HAIRPIN[1]}" {ip} saddr {source} meta l4proto tcp'
             redirects.append(f"{arriving} dnat {ip} to {plan.relay_endpoint(family)}")
             # With no listener a SYN would be refused. Dropped, it comes again once the next relay is there.
             connecting = f"{ip} daddr {address} tcp flags & syn == syn"

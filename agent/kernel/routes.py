@@ -29,11 +29,11 @@ _TUNNEL_METRIC = 1024
 
 
 class Hop(NamedTuple):
-    """Through the tunnel to a node."""
+    """Through the tunnel to a node, or with no ends, just out of a device."""
 
     device: int
-    local: str
-    remote: str
+    local: str = ""
+    remote: str = ""
 
 
 class Route(NamedTuple):
@@ -60,8 +60,9 @@ class Route(NamedTuple):
         if self.local:
             parts.append(attribute(_DEVICE, u32(_LOOPBACK)))
         if self.hop and not deleting:
+            parts.append(attribute(_DEVICE, u32(self.hop.device)))
+        if self.hop and self.hop.remote and not deleting:
             parts += [
-                attribute(_DEVICE, u32(self.hop.device)),
                 attribute(_ENCAP_TYPE, struct.pack("=H", _ENCAP_IP)),
                 nested(
                     _ENCAP,
@@ -85,6 +86,8 @@ def _parse(family: int, body: bytes) -> Route:
             number(found[_DEVICE]),
             *(socket.inet_ntoa(ends[end]) for end in (_TUNNEL_SOURCE, _TUNNEL_DESTINATION)),
         )
+    elif body[7] == _UNICAST:
+        hop = Hop(number(found[_DEVICE]))
     prefix = f"{ip_address(found[_DESTINATION])}/{body[1]}" if _DESTINATION in found else ""
     return Route(
         family, number(found[_TABLE]), hop, prefix, number(found.get(_METRIC, u32(0))), body[7] == _LOCAL

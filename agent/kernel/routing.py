@@ -62,29 +62,22 @@ class Layout:
     def table(self, verdict: int) -> int:
         return self.first_table + (self.marks.slots + 1 if verdict == RELAY else verdict)
 
-    def render(self, plan: NodePlan, device: int) -> tuple[set[IpRule], set[Route]]:
+    def render(self, plan: NodePlan, device: int, hairpin: tuple[int, ...]) -> tuple[set[IpRule], set[Route]]:
         rules: set[IpRule] = set()
         routes: set[Route] = set()
         if (node := plan.node) is None:
             return rules, routes
         # For each family, the nodes that replies are sent back to.
         returns: dict[int, tuple[Peer, ...]] = {grant.address.version: plan.peers for grant in plan.served}
-        for verdict, family in plan.translations:
+        for (verdict, family), translated in plan.translations.items():
             table = self.table(verdict)
             rules.add(IpRule(family, self.priority, table, plan.marks.of(verdict), plan.marks.mask))
             if verdict == RELAY:
-                # Through the tunnel to this very node, so that the packet passes FORWARD and NetworkPolicy.
-                routes.add(Route(family, table, Hop(device, node.address, node.address)))
-                routes.add(
-                    Route(
-                        family,
-                        self.first_table,
-                        None,
-                        str(ip_network(plan.relay_address(family))),
-                        local=True,
-                    )
-                )
-                returns.setdefault(family, (node,))
+                relay, source = (str(ip_network(each)) for each in (plan.relay_address(family), translated))
+                routes.add(Route(family, table, Hop(hairpin[0])))
+                routes.add(Route(family, self.first_table, None, relay, local=True))
+                routes.add(Route(family, self.first_table, Hop(hairpin[1]), source))
+                returns.setdefault(family, ())
             else:
                 routes.add(Route(family, table, None, metric=_FLOOR_METRIC + plan.slots[verdict].index))
         transit = plan.network.transit
@@ -109,6 +102,8 @@ def describe_route(route: Route) -> str:
     where = f"{route.prefix or 'default'} table {route.table} metric {route.metric}"
     if route.hop is None:
         return f"ip -{route.family} route replace {'local' if route.local else 'unreachable'} {where}"
+    if not route.hop.remote:
+        return f"ip -{route.family} route replace {where} dev {tunnel.HAIRPIN[bool(route.prefix)]}"
     encap = f"encap ip id 1 src {route.hop.local} dst {route.hop.remote} dev {tunnel.NAME}"
     return f"ip -{route.family} route replace {where} {encap}"
 
@@ -118,6 +113,7 @@ class Routing:
         self.layout = layout
         self.routes = Routes()
         self.device = 0
+        self._hairpin: tuple[int, ...] = ()
         self._api = AsyncIPRoute()
         self._events = netlink.Netlink(netlink.ROUTE, _GROUPS)
         self._events.setblocking(False)
@@ -155,9 +151,9 @@ class Routing:
 
     def _concerns_us(self, kind: int, body: bytes) -> bool:
         if kind in (_NEW_LINK, _DELETE_LINK, _DELETE_ADDRESS):
-            return netlink.number(body[4:8]) == self.device
+            return netlink.number(body[4:8]) in (self.device, *self._hairpin)
         if kind == _NEW_NETCONF:
-            return netlink.attributes(body, 4).get(1) == netlink.u32(self.device)
+            return netlink.attributes(body, 4).get(1) in map(netlink.u32, (self.device, *self._hairpin))
         if kind not in (NEW_ROUTE, DELETE_ROUTE, _DELETE_RULE):
             return False
         table, protocol = table_and_protocol(body)
@@ -187,11 +183,17 @@ class Routing:
         """Write what the plan needs and the kernel lacks. Says whether there was any."""
         settings, wrote = (plan.network.tunnel_port, max(mtu, 1500)), False
         written, self._written = self._written, None
-        if written is None or settings != self._tunnel_settings:
+        if written is None or settings != self._tunnel_settings or bool(plan.relayed) != bool(self._hairpin):
             self.device, wrote = await tunnel.ensure(self._api, *settings)
+            if plan.relayed:
+                self._hairpin, rewired = await tunnel.ensure_hairpin(self._api, settings[1])
+                wrote |= rewired
+            else:
+                self._hairpin = ()
+                await tunnel.remove(self._api, tunnel.HAIRPIN[0])
             self._tunnel_settings = settings
             written = await self._read_rules(), self.routes.ours()
-        rules, routes = self.layout.render(plan, self.device)
+        rules, routes = self.layout.render(plan, self.device, self._hairpin)
         self.routes.replace(routes - written[1])
         for rule in rules - written[0]:
             await self._api.rule("add", **rule.arguments())
@@ -202,7 +204,7 @@ class Routing:
         """Remove what the plan no longer needs, once the firewall has stopped using it."""
         if self._written is None:
             return
-        rules, routes = self.layout.render(plan, self.device)
+        rules, routes = self.layout.render(plan, self.device, self._hairpin)
         (old_rules, old_routes), self._written = self._written, None
         places = {route._replace(hop=None) for route in routes}
         places |= {
@@ -223,4 +225,5 @@ class Routing:
     async def remove_all(self) -> None:
         await self._delete_rules(await self._read_rules())
         self.routes.delete(self.routes.ours())
-        await tunnel.remove(self._api)
+        for name in (tunnel.NAME, tunnel.HAIRPIN[0]):
+            await tunnel.remove(self._api, name)

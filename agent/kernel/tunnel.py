@@ -1,4 +1,8 @@
-"""The tunnel device: VXLAN-GPE in external mode, so a route names the far end and no MAC is needed."""
+"""Our devices. The tunnel is VXLAN-GPE in external mode, so a route names the far end and no MAC is needed.
+
+The hairpin is a veth pair that takes packets to the relay by way of FORWARD. The tunnel to this very node
+would do, but loopback cuts tunnelled packets into segments, which costs several times the CPU.
+"""
 
 import errno
 import socket
@@ -10,20 +14,23 @@ from pyroute2.netlink.exceptions import NetlinkError
 from agent.kernel import netlink
 from agent.kernel.netlink import KernelError
 
-NAME = "egw0"
+PREFIX = "egw"
+NAME, HAIRPIN = "egw0", ("egw1", "egw2")
+# Without ARP a device sends to its own MAC, so both ends need the same.
+_HAIRPIN_MAC = "02:65:67:77:00:01"
 # Outer IPv4, UDP and VXLAN headers.
 _OVERHEAD = 36
 # rp_filter needs an address on the device. A global one could be taken for the node's.
 _ADDRESS = "169.254.147.89"
-_SCOPE_LINK, _UP = 253, 1
+_SCOPE_LINK, _UP, _NO_ARP = 253, 1, 0x80
 # Numbers of net.ipv4.conf.*, which a container can set only over netlink.
 _FORWARDING, _RP_FILTER, _ACCEPT_LOCAL = 1, 8, 23
 _SETTINGS = {"forwarding": (_FORWARDING, 1), "rp_filter": (_RP_FILTER, 2), "accept_local": (_ACCEPT_LOCAL, 1)}
 
 
-async def _find(api: AsyncIPRoute) -> Any:
+async def _find(api: AsyncIPRoute, name: str = NAME) -> Any:
     try:
-        (link,) = await api.link("get", ifname=NAME)
+        (link,) = await api.link("get", ifname=name)
     except NetlinkError as error:
         if error.code != errno.ENODEV:
             raise
@@ -31,8 +38,8 @@ async def _find(api: AsyncIPRoute) -> Any:
     return link
 
 
-async def remove(api: AsyncIPRoute) -> None:
-    if link := await _find(api):
+async def remove(api: AsyncIPRoute, name: str = NAME) -> None:
+    if link := await _find(api, name):
         await api.link("del", index=link["index"])
 
 
@@ -62,6 +69,19 @@ async def ensure(api: AsyncIPRoute, port: int, mtu: int) -> tuple[int, bool]:
             errno.EPERM: "the agent needs the capability NET_ADMIN",
         }
         raise KernelError(f"cannot set up the tunnel: {hints.get(error.code, error)}") from error
+
+
+async def ensure_hairpin(api: AsyncIPRoute, mtu: int) -> tuple[tuple[int, ...], bool]:
+    """The indexes of the pods' end and the relay's, and whether anything had to be written."""
+    if await _find(api, HAIRPIN[0]) is None:
+        peer = {"ifname": HAIRPIN[1], "address": _HAIRPIN_MAC}
+        await api.link("add", ifname=HAIRPIN[0], kind="veth", address=_HAIRPIN_MAC, peer=peer)
+    ends, wrote = [await _find(api, name) for name in HAIRPIN], False
+    for end in ends:
+        if not end["flags"] & _NO_ARP:
+            await api.link("set", index=end["index"], flags=_NO_ARP, mask=_NO_ARP)
+        wrote |= await _configure(api, end, mtu)
+    return tuple(end["index"] for end in ends), wrote
 
 
 async def _configure(api: AsyncIPRoute, link: Any, mtu: int) -> bool:

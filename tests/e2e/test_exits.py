@@ -247,6 +247,8 @@ def test_network_policy_applies_and_there_is_no_way_round(scene, proxies):
     assert seen_as(pod, timeout=1) in ("refused", "silence")
     scene.worker.agent.send_signal(signal.SIGCONT)
     scene.wait_until_seen(pod, FIRST, timeout=2)
+    scene.worker.ip("link delete egw1")
+    scene.wait_until_seen(pod, FIRST, timeout=2)
     assert scene.worker.address not in scene.sources()
 
 
