@@ -29,12 +29,12 @@ from agent.pods import PodFinder
 from agent.state import StateFile
 from gateway.api.network import NodeStatus
 from gateway.kube.cache import Waker
-from gateway.kube.client import TRANSIENT, retrying
+from gateway.kube.client import TRANSIENT, describe, retrying
 
 log = structlog.get_logger()
 KERNEL_ERRORS = (KernelError, NetlinkError, OSError)
 _PATROL, _SEARCH_AGAIN, _REPLAN, _STUCK = 0.5, 0.02, 5.0, 60.0
-_RESUME_AFTER, _SURVEY_EVERY = 3.0, 10.0
+_RESUME_AFTER, _SURVEY_EVERY, _APPLY_LIMIT = 3.0, 10.0, 30.0
 # Lets a new flow's first packet go ahead of the sweep.
 _SWEEP_DELAY = 0.01
 # A pod answers the sweep's provocation at most twice a second, so a reset may need another try.
@@ -115,11 +115,12 @@ class Agent:
             if view and plan:
                 await self.exits.configure(view, plan, self._cluster.credentials)
             if plan is not None:
-                await self._apply(view, plan)
+                async with asyncio.timeout(_APPLY_LIMIT):
+                    await self._apply(view, plan)
             self._error = ""
         except KERNEL_ERRORS as error:
             metrics.APPLY_ERRORS.inc()
-            self._error = str(error)
+            self._error = describe(error)
             self._disturbed.add("")
             raise
         finally:

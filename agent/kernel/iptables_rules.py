@@ -183,7 +183,8 @@ class _Renderer:
             )
         chains["EGW-STEER"] = (
             *(
-                f"-s {source} -i {tunnel.HAIRPIN[1]} -p tcp -j DNAT --to-destination {self.plan.relay_endpoint(self.family)}"
+                f"-s {source} -i {tunnel.HAIRPIN[1]} -p tcp -j DNAT"
+                f" --to-destination {self.plan.relay_endpoint(self.family)}"
                 for verdict, source in self.slots.items()
                 if verdict == RELAY
             ),

@@ -119,6 +119,8 @@ class Routing:
         self._events.setblocking(False)
         # What the kernel holds. None when it has to be read.
         self._written: tuple[set[IpRule], set[Route]] | None = None
+        # Kept apart from that, since news of a change can come in the middle of a write.
+        self._disturbed = False
         self._tunnel_settings = (0, 0)
 
     def read_slots(self) -> dict[int, int]:
@@ -142,18 +144,18 @@ class Routing:
         try:
             while True:
                 for kind, _, body in netlink.split(self._events.recv(1 << 16)):
-                    if self._concerns_us(kind, body):
-                        self._written = None
+                    self._disturbed |= self._concerns_us(kind, body)
         except OSError as error:
-            if error.errno == errno.ENOBUFS:
-                self._written = None
-        return self._written is None
+            self._disturbed |= error.errno == errno.ENOBUFS
+        return self._disturbed
 
     def _concerns_us(self, kind: int, body: bytes) -> bool:
         if kind in (_NEW_LINK, _DELETE_LINK, _DELETE_ADDRESS):
             return netlink.number(body[4:8]) in (self.device, *self._hairpin)
         if kind == _NEW_NETCONF:
-            return netlink.attributes(body, 4).get(1) in map(netlink.u32, (self.device, *self._hairpin))
+            return netlink.attributes(body, 4).get(1) in [
+                netlink.u32(each) for each in (self.device, *self._hairpin)
+            ]
         if kind not in (NEW_ROUTE, DELETE_ROUTE, _DELETE_RULE):
             return False
         table, protocol = table_and_protocol(body)
@@ -182,7 +184,7 @@ class Routing:
     async def add(self, plan: NodePlan, mtu: int) -> bool:
         """Write what the plan needs and the kernel lacks. Says whether there was any."""
         settings, wrote = (plan.network.tunnel_port, max(mtu, 1500)), False
-        written, self._written = self._written, None
+        written, self._written, self._disturbed = None if self._disturbed else self._written, None, False
         if written is None or settings != self._tunnel_settings or bool(plan.relayed) != bool(self._hairpin):
             self.device, wrote = await tunnel.ensure(self._api, *settings)
             if plan.relayed:

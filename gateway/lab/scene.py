@@ -135,7 +135,11 @@ class Scene:
             reports = self.api.request("GET", EgressNode.KIND.path())["items"]
             return not any(report.get("status", {}).get("indexes") for report in reports)
 
-        wait_for(drained, "the agents to let go of every address")
+        try:
+            wait_for(drained, "the agents to let go of every address")
+        except LabError as error:
+            error.add_note(lab.kubectl("get", "egress", "--all-namespaces", "--output=yaml"))
+            raise
         self.api.request("DELETE", "/api/v1/namespaces/default/events")
         for node in lab.nodes.values():
             node.run("conntrack", "--flush")

@@ -4,6 +4,7 @@ import json
 import socket
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 
@@ -78,6 +79,14 @@ def test_what_people_type_works_and_kubectl_explains_it(scene):
         scene.lab.kubectl("explain", "egresspolicy.spec.destinationCIDRs").split()
     )
     assert scene.gateway().status.free == str(2**48 + 1)
+
+
+def test_the_examples_and_the_crd_files_are_accepted(scene):
+    root = Path(__file__).parents[2]
+    for folder, objects in (("crds", 7), ("examples", 4)):
+        # A dry run, since one example names a real proxy.
+        shown = scene.lab.kubectl("apply", "--dry-run=server", "-f", str(root / folder))
+        assert shown.count("(server dry run)") == objects
 
 
 def test_one_bad_object_stops_no_other(scene):
