@@ -143,4 +143,6 @@ class Scene:
         self.api.request("DELETE", "/api/v1/namespaces/default/events")
         for node in lab.nodes.values():
             node.run("conntrack", "--flush")
+            # Packets that queued for a MAC while the node was unplugged would turn up in the next scene.
+            node.ip("neighbour flush dev eth0")
         lab.router.ip("neighbour flush dev lan")

@@ -30,6 +30,7 @@ def view_of(world):
         world.namespaces,
         world.pods,
         attachments,
+        pod_cidrs=world.nodes["n1"].pod_cidrs,
     )
 
 
@@ -138,7 +139,9 @@ def test_past_the_mark_space_traffic_is_refused_and_the_node_says_so():
     world = World(gateway(), *(policy(f"a/p{n}", n, destinationCIDRs=[f"198.51.100.{n}"]) for n in range(6)))
     world.pods["a/x"] = pod("a/x", "n1", ["10.244.1.2"])
     plan, _ = build_plan(view_of(world), Slots(Marks(0b10101)))
-    assert [rule.verdict for rule in plan.pods[0].rules] == [1, 2, 3, 4, REFUSE, REFUSE]
+    destinations = (ip_address(f"198.51.100.{n}") for n in range(6))
+    verdicts = [plan.verdict(plan.pods[0].rules, each, "tcp", 80) for each in destinations]
+    assert verdicts == [1, 2, 3, 4, REFUSE, REFUSE]
     assert "--mark-mask has room for 4" in plan.error
 
 
